@@ -1,6 +1,6 @@
-"""The feature job as a script: spark-submit spark_jobs/fg.py --config pipeline.yaml [--date D]
+"""The feature generation (fg) job as a script: spark-submit spark_jobs/fg.py --config pipeline.yaml [--date D]
 
-Imports are late, so that a Python without recmill gets a plain message.
+Imports are inside the functions, so that a missing recmill gives a short error and no traceback.
 """
 
 import sys
@@ -16,11 +16,11 @@ def build(arguments: Namespace) -> dict[str, Any]:
     from features.config.pipeline_file import PipelineFile
     from spark_jobs.feature_job.cluster_check import check_cluster
     from spark_jobs.feature_job.job import build_days
-    from spark_jobs.runtime.session import submitted_session
+    from spark_jobs.runtime.session import open_submit_session
 
     pipeline = DataPipeline.from_file(PipelineFile.read(arguments.config, arguments.set))
     days = Days.parse(arguments.date, arguments.start, arguments.end)
-    open_session = partial(submitted_session, arguments.verbose)
+    open_session = partial(open_submit_session, arguments.verbose)
     if arguments.check:
         return check_cluster(pipeline, open_session)
     return build_days(
@@ -48,7 +48,11 @@ def main() -> int:
     parser = common_parser("fg.py", "Features and ZCH into daily partitions.")
     parser.add_argument("--rebuild", action="store_true", help="build days again even if they are done")
     parser.add_argument("--refit", action="store_true", help="fit vocabularies and constants again, and rebuild")
-    parser.add_argument("--mend", action="store_true", help="also build days that have gained rows or are stale")
+    parser.add_argument(
+        "--mend",
+        action="store_true",
+        help="also build days that have gained rows, or whose point-in-time features are stale",
+    )
     parser.add_argument("--dry-run", action="store_true", help="list what would be built and why, and stop")
     parser.add_argument("--check", action="store_true", help="try imports and store access on the executors, and stop")
     return run_job(parser, build)

@@ -12,7 +12,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
     from features.config.pipeline import DataPipeline
     from features.config.pipeline_file import PipelineFile
     from features.tracking.uri import resolve_tracking_uri
-    from spark_jobs.runtime.session import submitted_session
+    from spark_jobs.runtime.session import open_submit_session
     from spark_jobs.scoring.job import score_days
 
     file = PipelineFile.read(arguments.config, arguments.set)
@@ -20,7 +20,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
     return score_days(
         DataPipeline.from_file(file),
         Days.parse(arguments.date, arguments.start, arguments.end),
-        lambda: submitted_session(arguments.verbose, "recmill score"),
+        lambda: open_submit_session(arguments.verbose, "recmill score"),
         resolve_tracking_uri(file.path, tracking.get("uri") if isinstance(tracking, dict) else None),
         uri=arguments.model,
         output=arguments.output,

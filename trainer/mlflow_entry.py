@@ -22,7 +22,7 @@ class MlflowBadRequest(MlflowException, RecmillError):
 
 def load(folder: str) -> Scorer:
     """Opens the export in a local folder. It reads all that scoring needs, so the folder may be removed afterwards."""
-    return Scorer(Path(folder)).load_inputs()
+    return Scorer(Path(folder)).preload_side_data()
 
 
 def predict(scorer: Scorer, rows: Any) -> pd.DataFrame:

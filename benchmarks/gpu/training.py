@@ -127,7 +127,7 @@ def _train_and_observe(train_step: TrainStep, batches: list[RowBatch]) -> dict[s
     if isinstance(train_step.objective, RetrievalObjective):
         users = train_step.objective.towers.side_of("user", batches[0].packed.unpack())
         with train_step.evaluation_mode() as model:
-            outputs = model.tower_vectors("user", users)
+            outputs = model.compute_tower_vectors("user", users)
     else:
         outputs = torch.from_numpy(train_step.outputs(batches[0].packed))
     return {"losses": losses, **updates, "outputs": outputs}

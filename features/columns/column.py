@@ -25,6 +25,7 @@ from features.runtime.errors import BadValues, RecmillError
 from features.runtime.value_limit import check_value_count
 
 MAX_CELL_VALUES = 100_000
+"""The most values that one row of a list column may hold."""
 NUMBER_PATTERN = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _DECIMAL_COMMA_PATTERN = r"^[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?(e[-+]?\d+)?$"  # 1.234,5
 _DECIMAL_POINT_PATTERN = r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?(e[-+]?\d+)?$"  # 1,234.5
@@ -67,10 +68,10 @@ class Column:
             if separator or has_default:
                 array = pc.split_pattern(array, separator or DEFAULT_SEPARATOR)
         cells = Ragged.of(array)
-        if cells.listed:
+        if cells.is_list_column:
             problem = f"cells hold more than {MAX_CELL_VALUES:,} values"
             refuse_rows(f"column {self.name}", cells.lengths > MAX_CELL_VALUES, problem, "Shorten them.")
-        return Ragged(to_plain_array(cells.values), cells.lengths, cells.listed or separator is not None)
+        return Ragged(to_plain_array(cells.values), cells.lengths, cells.is_list_column or separator is not None)
 
     def ids(self, separator: str | None = None) -> Ragged:
         """Returns each row's ids as text. Null, NaN and empty text are not ids, and are dropped."""
@@ -130,7 +131,7 @@ class Column:
             # The last mark divides key from value, as an id may hold one too.
             parts = Ragged.of(pc.split_pattern(entries.values, mark, max_splits=1, reverse=True))
             starts = parts.offsets[:-1]
-            keys = Ragged(parts.values.take(starts), entries.lengths, listed=True)
+            keys = Ragged(parts.values.take(starts), entries.lengths, is_list_column=True)
             values = parts.values.take(pa.array(starts + 1, mask=parts.lengths < 2))
         keys = keys.with_values(self._to_id_text(keys))
         has_key = to_mask(keys.values.is_valid())
@@ -154,7 +155,7 @@ class Column:
 
     def refuse_rows(self, bad: np.ndarray, problem: str, fix: str) -> None:
         """Raises `BadValues` if the mask `bad` marks any of this column's rows. `problem` is as for `refuse`."""
-        self.refuse(Ragged(self.array, np.ones(len(self.array), np.int64), listed=False), bad, problem, fix)
+        self.refuse(Ragged(self.array, np.ones(len(self.array), np.int64), is_list_column=False), bad, problem, fix)
 
     def raise_wrong_type(self, expected: str) -> NoReturn:
         """Raises RecmillError to say that the column's type cannot be read as `expected`, such as "ids"."""
@@ -234,7 +235,7 @@ def blame_parent_rows(row_indices: np.ndarray, row_count: int) -> Iterator[None]
     try:
         yield
     except BadValues as error:
-        bad_rows = np.unique(row_indices[error.rows])
+        bad_rows = np.unique(row_indices[error.bad_row_indices])
         raise BadValues(error.subject, error.problem, bad_rows, row_count, error.example, error.fix) from None
 
 
@@ -245,7 +246,7 @@ def convert_or_null(convert: Callable[[Column], pa.Array], column: Column) -> pa
             return convert(column)
         except BadValues as error:
             bad = np.zeros(len(column), bool)
-            bad[error.rows] = True
+            bad[error.bad_row_indices] = True
             column = column.with_values(pc.if_else(bad, None, column.array))
 
 

@@ -29,6 +29,7 @@ _PATTERNS = (
 _PATTERN_REGEXES = {pattern: re.sub("%.", lambda match: _DIRECTIVE_REGEXES[match[0]], pattern) for pattern in _PATTERNS}
 _ANY_DATE = f"^(?:{'|'.join(_PATTERN_REGEXES.values())})$"
 _YEAR_1990 = 631_152_000
+"""The start of 1990, in seconds since the epoch."""
 _MAX_DATE_LIKE_EPOCHS = 60
 """Up to this many consecutive epoch numbers can all be read as dates by chance: the seconds of one minute."""
 

@@ -16,7 +16,9 @@ NO_KEY = -1
 """The key of a missing id. Real keys are never negative."""
 U64 = np.uint64
 KEY_SEED = U64(42)
+"""The xxHash64 seed with which ids are hashed to keys."""
 KEY_MASK = U64(2**63 - 1)
+"""Clears a hash's top bit, so that a key is a non-negative int64."""
 PRIME_1 = U64(0x9E3779B185EBCA87)
 PRIME_2 = U64(0xC2B2AE3D27D4EB4F)
 PRIME_3 = U64(0x165667B19E3779F9)

@@ -29,7 +29,7 @@ class Ragged:
 
     values: pa.Array
     lengths: np.ndarray
-    listed: bool
+    is_list_column: bool
     """Whether this is a list column. In a scalar column a row has one value, or none where it is null."""
 
     @classmethod
@@ -38,11 +38,13 @@ class Ragged:
         column = as_array(column)
         if is_list(column.type):
             return cls(
-                column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64), listed=True
+                column.flatten(),
+                pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64),
+                is_list_column=True,
             )
         if not column.null_count:
-            return cls(column, np.ones(len(column), np.int64), listed=False)
-        return cls(column.drop_null(), to_mask(column.is_valid()).astype(np.int64), listed=False)
+            return cls(column, np.ones(len(column), np.int64), is_list_column=False)
+        return cls(column.drop_null(), to_mask(column.is_valid()).astype(np.int64), is_list_column=False)
 
     @classmethod
     def leaves(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
@@ -50,7 +52,7 @@ class Ragged:
         cells = cls.of(column)
         while is_list(cells.values.type):
             inner = cls.of(cells.values)
-            cells = cls(inner.values, np.diff(inner.offsets[cells.offsets]), listed=True)
+            cells = cls(inner.values, np.diff(inner.offsets[cells.offsets]), is_list_column=True)
         return cells.drop_null()
 
     def __len__(self) -> int:
@@ -73,14 +75,14 @@ class Ragged:
 
     def with_values(self, values: pa.Array | np.ndarray) -> "Ragged":
         """Returns a column with the same row lengths and these flat `values`."""
-        return Ragged(pa.array(values) if isinstance(values, np.ndarray) else values, self.lengths, self.listed)
+        return Ragged(pa.array(values) if isinstance(values, np.ndarray) else values, self.lengths, self.is_list_column)
 
     def keep(self, mask: np.ndarray) -> "Ragged":
         """Keeps the values for which `mask` is true. Every row stays, though it may become empty."""
         if mask.all():
             return self
         # The mask's running sum at each row's offset counts the values kept before that row.
-        return Ragged(self.values.filter(mask), np.diff(lengths_to_offsets(mask)[self.offsets]), self.listed)
+        return Ragged(self.values.filter(mask), np.diff(lengths_to_offsets(mask)[self.offsets]), self.is_list_column)
 
     def drop_null(self) -> "Ragged":
         """The same rows without their null values."""
@@ -97,11 +99,11 @@ class Ragged:
         order[~is_filler] = np.arange(len(self.values))
         order[is_filler] = len(self.values) + np.tile(np.arange(len(filler)), empty.sum())
         values = pa.concat_arrays([self.values, filler.cast(self.values.type)]).take(order)
-        return Ragged(values, lengths, self.listed or len(filler) > 1)
+        return Ragged(values, lengths, self.is_list_column or len(filler) > 1)
 
     def to_arrow(self) -> pa.Array:
         """A list array, or a scalar array with a null for each empty row."""
-        if self.listed:
+        if self.is_list_column:
             return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), self.values)
         if len(self.values) == len(self):
             return self.values
@@ -111,7 +113,7 @@ class Ragged:
 def as_list_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Wraps each scalar in a list, and turns each null row into an empty list."""
     cells = Ragged.of(column)
-    return Ragged(cells.values, cells.lengths, listed=True).to_arrow()
+    return Ragged(cells.values, cells.lengths, is_list_column=True).to_arrow()
 
 
 def with_list_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:

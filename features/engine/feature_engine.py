@@ -43,8 +43,8 @@ class ComputedFeature:
         if self.step_counts is None:
             return array
         cells = Ragged.of(array)
-        steps = Ragged(cells.values, cells.lengths, listed=not flat).to_arrow()
-        return Ragged(steps, self.step_counts, listed=True).to_arrow()
+        steps = Ragged(cells.values, cells.lengths, is_list_column=not flat).to_arrow()
+        return Ragged(steps, self.step_counts, is_list_column=True).to_arrow()
 
 
 @dataclass(eq=False)

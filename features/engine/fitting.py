@@ -55,7 +55,7 @@ def values_to_fit(engine: FeatureEngine, owner: str) -> Ragged:
         parts.append(Ragged.leaves(computed.group_steps(values.to_arrow())))
     by_row = np.argsort(np.concatenate([part.row_indices for part in parts]), kind="stable")
     merged = pa.concat_arrays([part.values for part in parts]).take(by_row)
-    return Ragged(merged, np.sum([part.lengths for part in parts], axis=0), listed=True)
+    return Ragged(merged, np.sum([part.lengths for part in parts], axis=0), is_list_column=True)
 
 
 def word_counts(values: Ragged) -> pa.Table:

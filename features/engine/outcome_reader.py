@@ -26,6 +26,7 @@ from features.store.suppression import rows_to_keep
 EVENTS_PREFIX = "events "
 """This prefix plus a point-in-time feature's name is the struct column that holds the feature's events."""
 MAX_LABEL = 1e30
+"""The largest magnitude that an outcome's value may have."""
 
 
 def key_part_column(position: int) -> str:

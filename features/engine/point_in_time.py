@@ -29,8 +29,8 @@ def lateness_horizon(day: date, zone: str) -> int:
     return day_span(day - MAX_LATENESS, zone)[0]
 
 
-def counted_events(rows: pa.Table) -> pa.Table:
-    """Returns the rows that are `counted`, as events."""
+def eligible_events(rows: pa.Table) -> pa.Table:
+    """Returns, as events, the rows that the feature takes into account. The column `counted` marks them."""
     payload = [name for name in rows.column_names if name in ("value", "count", "sum")]
     return rows.filter(rows["counted"]).select(["key", "time", *payload])
 
@@ -57,7 +57,7 @@ def values_for_day(
     events = earlier.filter(np.isin(earlier["key"].to_numpy(), keys))
     event_ranks = np.full(len(events), -1)
     if feature.refresh == "event":
-        events = pa.concat_tables([events, counted_events(rows)])
+        events = pa.concat_tables([events, eligible_events(rows)])
         event_ranks = np.append(event_ranks, np.flatnonzero(rows["counted"].to_numpy()))
     events = sort_events(events.append_column("rank", pa.array(event_ranks)))
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.days import day_span
-from features.engine.point_in_time import count_events_before, counted_events, sort_events
+from features.engine.point_in_time import count_events_before, eligible_events, sort_events
 from features.io.locations import Location
 from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature
 from features.operators.point_in_time.timeline import POINTER_FIELDS, Timeline
@@ -28,7 +28,7 @@ FILES_AT_A_TIME = 16
 
 def timeline_events(rows: pa.Table, day: date, zone: str) -> pa.Table:
     """Returns the sorted events among a day's rows, which are in the source's order."""
-    events = counted_events(rows)
+    events = eligible_events(rows)
     times = np.maximum(events["time"].to_numpy(), day_span(day, zone)[0])
     return sort_events(events.set_column(1, "time", pa.array(times)))
 
@@ -57,7 +57,9 @@ def row_pointers(feature: PointInTimeFeature, rows: pa.Table, day: date, zone: s
 
 class _EventFile(NamedTuple):
     link: str
+    """The name of one link in the chain of stored state: a snapshot, or a day's events."""
     part: int
+    """The shard of the keys that the file holds."""
     start_time: int | None
     """For a snapshot that follows other files, the time of the first event to read from it. Otherwise None."""
 

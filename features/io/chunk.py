@@ -55,6 +55,8 @@ class FileChunk:
             name = error.subject.removeprefix("column ")
             if name in self.joined and name in self.table.column_names:
                 raise RecmillError(self.joined[name](Column.of(self.table, name), error)) from None
-            raise RecmillError(f"{self.origin}, {error.describe(self.describe_row(error.rows[0]))}") from None
+            raise RecmillError(
+                f"{self.origin}, {error.describe(self.describe_row(error.bad_row_indices[0]))}"
+            ) from None
         except RecmillError as error:
             raise RecmillError(f"{self.origin}: {error}") from None

@@ -34,6 +34,7 @@ class FileSplit:
     file: InputFile
     start: int
     stop: int
+    """The byte offset at which the range ends, exclusive."""
 
     @classmethod
     def whole(cls, file: InputFile) -> "FileSplit":

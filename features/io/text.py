@@ -12,6 +12,7 @@ from features.runtime.errors import RecmillError
 
 BLOCK_BYTES = 8 * 2**20
 SAMPLE_BYTES = 256 * 2**10
+"""How much of a file's start is read as its `sample`."""
 MAX_RECORD_BYTES = 64 * 2**20
 NOT_UTF8 = "not UTF-8 text. State the file's encoding, such as `encoding: cp1252`, or save it as UTF-8."
 

@@ -43,7 +43,7 @@ class SequenceSpec(Section):
         if is_list(array.type):
             return column.cells()
         present = to_mask(pc.invert(array.is_null(nan_is_null=True)))
-        return Ragged(array.filter(present), present.astype(np.int64), listed=True)
+        return Ragged(array.filter(present), present.astype(np.int64), is_list_column=True)
 
 
 class Feature(Encoding):

@@ -22,6 +22,7 @@ from features.zch.policy import ZchSpec
 # The first two rows of a vocabulary's table: for the default value, and for out-of-vocabulary words.
 DEFAULT_ROW = 0
 OOV_ROW = 1
+"""The table row that all out-of-vocabulary values share."""
 ID_OPTIONS = ("zch", "hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file", "vocab")
 """The ways to map an id to a table row. A feature has at most one."""
 NUMBER_OPTIONS = ("value_dim", "normalizer", "boundaries", "quantiles")
@@ -272,7 +273,7 @@ class Encoding(Section):
     def _fill_vectors(self, numbers: Ragged, origin: Column) -> Ragged:
         """Gives every row `value_dim` numbers, with the default in place of those that are missing."""
         dim = self.value_dim
-        one_per_row = dim == 1 and not (numbers.listed or numbers.values.null_count) and numbers.lengths.all()
+        one_per_row = dim == 1 and not (numbers.is_list_column or numbers.values.null_count) and numbers.lengths.all()
         if one_per_row and not np.isnan(numbers.values.to_numpy()).any():
             return numbers
         self.require_width(numbers, origin)
@@ -283,5 +284,5 @@ class Encoding(Section):
         if self.default is not None:
             matrix = np.where(np.isnan(matrix), self.default_numbers, matrix)
         return Ragged(
-            pa.array(matrix.ravel(), from_pandas=True), np.full(len(numbers), dim), listed=dim > 1
+            pa.array(matrix.ravel(), from_pandas=True), np.full(len(numbers), dim), is_list_column=dim > 1
         ).drop_null()

@@ -15,6 +15,7 @@ from features.store.manifest import Manifest
 from features.store.verdicts import VerdictLog
 
 BASELINE_DAYS = 7
+"""How many earlier sound days a day is compared with."""
 SIGMAS = 4
 """A count must also be this many standard deviations from the usual, so that small days do not fail by chance."""
 SIMILAR_ROWS_SHARE = 0.2

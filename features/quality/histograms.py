@@ -9,6 +9,7 @@ Histogram = Mapping[int, int]
 """The count of each bin that is not empty."""
 ID_BINS = 32
 QUANTILE_GROUPS = 10
+"""The number of groups of about equal mass that bins are merged into before histograms are compared."""
 RARE_BIN_SHARE = 0.002
 
 

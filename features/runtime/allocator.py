@@ -8,8 +8,10 @@ from functools import cache
 # mallopt's parameter numbers, from malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+"""The number of a `mallopt` parameter, from glibc's malloc.h."""
 MAX_REUSED_BLOCK_BYTES = 32 * 2**20
 MAX_IDLE_BYTES = 256 * 2**20
+"""How much freed memory malloc keeps before it returns some to the system."""
 
 
 @cache

@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # a mistake in the pipeline file is reported without waiting 
 
 MAX_EXCERPT_CHARACTERS = 60
 MAX_LISTED_NAMES = 30
+_MAX_REDACTED_CHARACTERS = 1000
+"""How much of a value is searched for secrets before it is shortened to an excerpt."""
 # Control characters other than tab and newline, and the characters that change the direction of text.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -32,27 +34,30 @@ class JobStopped(RecmillError):
 class BadValues(RecmillError):
     """Some rows of one column cannot be used. A caller may add their file to the message, or reject just those rows.
 
-    `rows` has the indices of the bad rows, and `total` is the number of rows that were checked. `example` is the first
-    bad value, or None to quote no value.
+    `subject` is such as "column price", and `problem` is a plural predicate such as "values are missing". `total` is
+    the number of rows that were checked. `example` is the first bad value, or None to quote no value.
     """
 
-    def __init__(self, subject: str, problem: str, rows: "np.ndarray", total: int, example: object, fix: str) -> None:
+    def __init__(
+        self, subject: str, problem: str, bad_row_indices: "np.ndarray", total: int, example: object, fix: str
+    ) -> None:
         self.subject = subject
         self.problem = problem
-        self.rows = rows
+        self.bad_row_indices = bad_row_indices
         self.total = total
         self.example = example
         self.fix = fix
-        super().__init__(self.describe(f"row {rows[0] + 1}"))
+        super().__init__(self.describe(f"row {bad_row_indices[0] + 1}"))
 
-    def among(self, row_indices: "np.ndarray", total: int) -> "BadValues":
+    def in_parent_table(self, row_indices: "np.ndarray", total: int) -> "BadValues":
         """Returns this error for a larger table of `total` rows, in which the checked rows are at `row_indices`."""
-        return BadValues(self.subject, self.problem, row_indices[self.rows], total, self.example, self.fix)
+        return BadValues(self.subject, self.problem, row_indices[self.bad_row_indices], total, self.example, self.fix)
 
     def describe(self, position: str) -> str:
         """Returns the message. `position` says where the first bad row is, such as "line 77"."""
         first = position if self.example is None else f"{excerpt(self.example)}, {position}"
-        return f"{self.subject}: {len(self.rows):,} of {self.total:,} {self.problem} (first: {first}). {self.fix}"
+        bad_count = len(self.bad_row_indices)
+        return f"{self.subject}: {bad_count:,} of {self.total:,} {self.problem} (first: {first}). {self.fix}"
 
 
 def sanitize(text: str) -> str:
@@ -76,18 +81,22 @@ def print_traceback() -> None:
 
 def excerpt(value: object) -> str:
     """A value from a user's data for a message: in double quotes, shortened, and safe to print."""
+    return f'"{_shorten_safely(value)}"'
+
+
+def _shorten_safely(value: object) -> str:
     # Secrets are hidden first, as one that has been cut short might not be recognized.
-    start = redact(str(value)[:1000])[: MAX_EXCERPT_CHARACTERS + 1]
-    text = "".join(character if character.isprintable() else _escape(character) for character in start)
-    return f'"{text[:MAX_EXCERPT_CHARACTERS]}…"' if len(text) > MAX_EXCERPT_CHARACTERS else f'"{text}"'
+    head = redact(str(value)[:_MAX_REDACTED_CHARACTERS])[: MAX_EXCERPT_CHARACTERS + 1]
+    text = "".join(character if character.isprintable() else _escape(character) for character in head)
+    return f"{text[:MAX_EXCERPT_CHARACTERS]}…" if len(text) > MAX_EXCERPT_CHARACTERS else text
 
 
-def did_you_mean(word: str, known: Iterable[str], plural: str) -> str:
-    """A sentence that suggests the known name closest to `word`, or else lists them all as "The <plural> are: …"."""
+def did_you_mean(word: str, known: Iterable[str], plural_noun: str) -> str:
+    """A sentence that suggests the known name closest to `word`, or else lists them all after `plural_noun`."""
     names = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f'Did you mean "{names[close[0]]}"?'
-    listed = [excerpt(name)[1:-1] for name in names.values()]
+    listed = [_shorten_safely(name) for name in names.values()]
     if len(listed) > MAX_LISTED_NAMES:
         listed[MAX_LISTED_NAMES:] = ["…"]
-    return f"The {plural} are: {', '.join(listed)}."
+    return f"The {plural_noun} are: {', '.join(listed)}."

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from features.runtime.errors import RecmillError
 
 MAX_GROUPS = 128
+"""In how many ways the rows of a limited request may differ, in their fields or their kinds of value."""
 _max_values = ContextVar[int | None]("max_values", default=None)
 
 

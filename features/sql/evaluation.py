@@ -203,7 +203,7 @@ class _ArrowEvaluator:
         column.refuse_rows(
             cells.lengths > 1, "are lists, where an expression needs one value", "Reduce them with combine."
         )
-        return column.with_values(Ragged(cells.values, cells.lengths, listed=False))
+        return column.with_values(Ragged(cells.values, cells.lengths, is_list_column=False))
 
     def _read_column(self, node: exp.Column) -> pa.Array:
         column = self._scalar_column(node)

@@ -18,6 +18,7 @@ from features.store.versioned import require_known_version
 FORMAT_VERSION = 1
 VERSION_KEY = b"recmill.format_version"
 MAX_CHAIN_LENGTH = 14
+"""By default, the most links in a chain: a snapshot and the daily changes after it. Then a new snapshot is written."""
 REPAIR_HINT = "Restore it from a copy, or make it again with: recmill fg --rebuild"
 
 

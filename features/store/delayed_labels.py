@@ -22,6 +22,7 @@ Manifests = Mapping[date, Manifest]
 MAX_TIME_SKEW = timedelta(2)
 """A row whose time is further than this from its partition's day takes no outcome, and its label stays null."""
 NEVER_CLOSES = np.iinfo(np.int32).max
+"""Stands in for the day number on which a row's label window closes, if the row's time is invalid."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class ColumnRecord(BaseModel):
     """The type and statistics of one column of a partition."""
 
     encoding: Literal["zch_key", "zch_row", "index", "weight", "dense", "label", "raw", "time", "row_id", "pointer"]
+    """What the stored values are, such as hashed ids (`zch_key`) or their table rows (`zch_row`)."""
     type: str
     missing: int
     """The number of rows without a value."""
@@ -45,6 +46,7 @@ class ColumnRecord(BaseModel):
     unknown: int | None = None
     """How many values went to an out-of-vocabulary row."""
     histogram: dict[int, int] | None = None
+    """The number of values in each bin. `features.quality.histograms` defines the bins."""
 
 
 class MapRecord(BaseModel):
@@ -52,12 +54,15 @@ class MapRecord(BaseModel):
 
     buckets: int
     bucket_rows: int
+    """The number of rows in each bucket."""
     chain: list[str]
     """Links under zch/<table>/: a snapshot, then each later day's changes. Empty once retention deletes the map."""
     fingerprint: str
     occupied: int
     admitted: int
+    """How many ids got a row on this day."""
     evicted: int
+    """How many ids lost their row on this day."""
 
     @property
     def layout(self) -> Layout:
@@ -69,6 +74,7 @@ class SideTableRecord(BaseModel):
     """The stored copy of a side table that the day was joined with."""
 
     key: list[str]
+    """The names of the columns that the table is joined on."""
     columns: list[str]
     folder: str
     """The copy's folder, relative to the store's root."""
@@ -95,6 +101,7 @@ class EventChange(BaseModel):
 
     day: date
     serial: int
+    """The commit's `JobRecord.serial`."""
     until: int
     """The latest time of any event that the commit may have added or removed."""
 
@@ -131,6 +138,7 @@ class OutcomeRecord(BaseModel):
     events: list[int]
     """The number of events in each part. A part without events has no file."""
     duplicates: int
+    """How many outcome events were dropped as duplicates."""
     digest: str
     """A digest of the outcome events."""
     input: str
@@ -170,6 +178,7 @@ class JobRecord(BaseModel):
     request: str = ""
     """A digest of the days asked for and the pipeline."""
     rebuild: Literal["", "rebuild", "refit"] = ""
+    """The option, if any, with which the job was asked to build stored days again."""
     began: int = 0
     """The serial at which the request began. If this job resumed a rebuild, that was during an earlier job."""
     ended_with: int | None = None
@@ -244,6 +253,7 @@ class Manifest(Versioned):
     catalogue: CatalogueRecord | None = None
     outcomes: dict[str, OutcomeRecord] = Field({})
     duplicates: int = 0
+    """How many of the day's rows were dropped as duplicates."""
     job: JobRecord = JobRecord()
     expired_rows: int | None = None
     """The number of rows that retention deleted, or None if the day has not expired."""

@@ -29,6 +29,7 @@ class DayVerdict(Versioned):
 
     day: date
     by: VerdictSource
+    """Who or what gave the verdict."""
     finding: VerdictFinding
     reasons: list[str] = Field([])
     content: str
@@ -163,7 +164,7 @@ def describe_remedies(day: date) -> str:
     )
 
 
-def describe_hold(blocking: Mapping[date, DayVerdict]) -> str:
+def describe_blocking_day(blocking: Mapping[date, DayVerdict]) -> str:
     """Returns a message about the first of the days that block training."""
     day = min(blocking)
     reasons = "; ".join(blocking[day].reasons)

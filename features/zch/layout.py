@@ -15,7 +15,9 @@ EMPTY = -1
 RESERVED = -2
 """Marks the last row of each bucket. It is the out-of-vocabulary row, shared by the bucket's ids that have no row."""
 PROBES = 128
+"""How many consecutive rows of its bucket a key may be in."""
 ROWS_PER_PART = 2**21
+"""The approximate size of a part: a run of whole buckets that is built and stored as one piece."""
 MAX_CACHE_BITS = 13
 
 U64 = np.uint64

@@ -19,7 +19,7 @@ from features.config.source import InputTableSpec
 from features.engine.feature_engine import FeatureEngine
 from features.engine.fitting import NothingToFit, fit_in_process, ready_to_fit
 from features.engine.outcome_reader import OutcomeReader
-from features.engine.point_in_time import counted_events, empty_events, scatter_values, values_for_day
+from features.engine.point_in_time import eligible_events, empty_events, scatter_values, values_for_day
 from features.engine.row_pipeline import ArrowExecutor, RowPipeline, parse_times, require_times
 from features.engine.tables.opening import open_tables, table_specs
 from features.engine.tables.side_tables import load_side_table, snapshot_before
@@ -44,6 +44,7 @@ SIDE_ROWS = 2_000_000
 """A side table is read until it has given this many rows."""
 _ROW_NUMBER = "__row_number"
 _ANY_DAY = date(2000, 1, 1)
+"""Passed where a day is required but makes no difference."""
 
 
 class DataSample:
@@ -103,11 +104,11 @@ class DataSample:
                 chunk = self._select(chunk)
                 result = self._features_and_labels(chunk)
             except BadValues as error:
-                rejected_count += len(error.rows)
+                rejected_count += len(error.bad_row_indices)
                 if rejected_count > max_rejected:
                     with chunk.locate_errors():
                         raise
-                is_bad = np.isin(remaining.positions, chunk.positions[error.rows])
+                is_bad = np.isin(remaining.positions, chunk.positions[error.bad_row_indices])
                 remaining = remaining.take(np.flatnonzero(~is_bad))
             else:
                 if rejected_count:
@@ -117,10 +118,10 @@ class DataSample:
     @cached_property
     def _spark(self) -> Any:
         environment.require_spark()
-        from spark_jobs.runtime.session import job_settings, launched_session
+        from spark_jobs.runtime.session import job_settings, open_local_session
 
         say("Starting Spark, for the parts of this pipeline that need it.")
-        spark = self._stack.enter_context(launched_session("local[1]", self._verbose))
+        spark = self._stack.enter_context(open_local_session("local[1]", self._verbose))
         self._stack.enter_context(job_settings(spark, self._data.source.timezone))
         return spark
 
@@ -216,6 +217,6 @@ def _point_in_time_values(engine: FeatureEngine, name: str, times: pa.Array, zon
     for day, indices in split_by_group(with_key, days[with_key]):
         day_rows = rows.take(indices)
         blocks += values_for_day(feature, earlier_events, day_rows, day_from_number(day), zone)
-        earlier_events = pa.concat_tables([earlier_events, counted_events(day_rows)])
+        earlier_events = pa.concat_tables([earlier_events, eligible_events(day_rows)])
         row_order.append(indices)
     return scatter_values(blocks, np.concatenate(row_order), len(rows))

@@ -6,7 +6,7 @@ from typing import Any
 from pyspark.ml.torch.distributor import TorchDistributor
 
 from features.runtime.errors import JobStopped, RecmillError
-from spark_jobs.runtime.session import launched_session, plain_spark_message
+from spark_jobs.runtime.session import open_local_session, plain_spark_message
 
 
 def run_ranks_on_spark(
@@ -21,7 +21,7 @@ def run_ranks_on_spark(
         except RecmillError as error:
             return None, error if isinstance(error, JobStopped) else RecmillError(str(error))
 
-    with launched_session(master, verbose, "recmill train"):
+    with open_local_session(master, verbose, "recmill train"):
         try:
             outcome: Any = TorchDistributor(world_size, local_mode=False, use_gpu=use_gpu).run(train_or_return_error)
         except Exception as failure:

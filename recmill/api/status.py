@@ -18,7 +18,7 @@ from features.store.verdicts import VerdictLog
 from recmill import environment
 from spark_jobs.planning.late_rows import FILES_CHANGED
 from spark_jobs.planning.passes import PassPlan, days_between
-from spark_jobs.planning.request import StoredDays
+from spark_jobs.planning.request import ManifestsByDay
 from trainer.checkpoint.records import newest_checkpoints
 from trainer.config.pipeline import Pipeline
 
@@ -50,7 +50,9 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     return status | _model_versions(pipeline)
 
 
-def _day_states(data: DataPipeline, manifests: StoredDays, verdicts: VerdictLog) -> dict[date, tuple[str, str | None]]:
+def _day_states(
+    data: DataPipeline, manifests: ManifestsByDay, verdicts: VerdictLog
+) -> dict[date, tuple[str, str | None]]:
     """Each day from the first known to the last, with its state and the reason for it."""
     source = PassPlan(Days(), [])
     data_spec = data.data_spec()

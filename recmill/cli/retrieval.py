@@ -58,8 +58,8 @@ def semantic_ids(
         pipeline = commands.load_pipeline(file, overrides)
         environment.require_scoring()
         from recmill.cli.views.semantic_ids import show_semantic_ids
-        from trainer.semantic.job import code_items
+        from trainer.semantic.job import assign_codes
 
-        result.update(code_items(pipeline, output, vectors, model, refit))
+        result.update(assign_codes(pipeline, output, vectors, model, refit))
         if not as_json:
             show_semantic_ids(result)

@@ -13,6 +13,7 @@ from recmill.api import commands
 PARTITIONS = 4
 NEW_ITEM = "sku-new"
 NEW_ITEM_INTERVAL = 100
+"""One event in this many is turned into a click on `NEW_ITEM`."""
 
 
 def show_stream(console: Console, pipeline_path: Path, events: Path) -> dict[str, Any]:

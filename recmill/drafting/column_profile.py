@@ -59,12 +59,14 @@ class ColumnProfile:
                 times = event_times
         except RecmillError as error:
             may_be_digit_dates = (
-                isinstance(error, BadValues) and AMBIGUOUS_DIGITS in error.problem and len(error.rows) > len(column) / 2
+                isinstance(error, BadValues)
+                and AMBIGUOUS_DIGITS in error.problem
+                and len(error.bad_row_indices) > len(column) / 2
             )
         cells = next((reading for reading in (numbers, ids) if reading is not None), Ragged.of(column.array))
         has_leading_zeros = ids is not None and to_mask(pc.match_substring_regex(ids.values, r"^0\d")).any()
         non_number = None
-        if numbers is None and ids is not None and not ids.listed:
+        if numbers is None and ids is not None and not ids.is_list_column:
             failed = to_mask(pc.and_(column.presence().is_valid(), convert_or_null(Column.number, column).is_null()))
             non_number = column.array[int(failed.argmax())].as_py() if 0 < failed.mean() < 0.05 else None
         missing_share = float((cells.lengths == 0).mean())
@@ -95,7 +97,9 @@ class ColumnProfile:
     def is_binary(self) -> bool:
         """Whether its values are exactly 0 and 1."""
         numbers = self.numbers
-        return numbers is not None and not numbers.listed and set(pc.unique(numbers.values).to_pylist()) == {0, 1}
+        return (
+            numbers is not None and not numbers.is_list_column and set(pc.unique(numbers.values).to_pylist()) == {0, 1}
+        )
 
     @property
     def named_as_id(self) -> bool:

@@ -220,7 +220,7 @@ def _choose_label(profiles: dict[str, ColumnProfile], name: str | None, time: Co
     usable = [
         column
         for column in profiles.values()
-        if column is not time and column.numbers and not column.numbers.listed and column.distinct_count > 1
+        if column is not time and column.numbers and not column.numbers.is_list_column and column.distinct_count > 1
     ]
     if name:
         profile = profiles[require_column(name, list(profiles), "--label")]

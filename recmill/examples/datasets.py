@@ -30,6 +30,7 @@ KUAIRAND_TABLES = ("user_features_pure.csv", "video_features_basic_pure.csv")
 KUAIRAND_FIRST_DAY = 20220425
 MOVIELENS_FILES = ("ratings.dat", "users.dat", "movies.dat", "README")
 TEN_CORE = "ten_core.parquet"
+"""The file with the 10-core of the ratings: the users and items that have at least ten."""
 
 
 def _unpack_kuairand(folder: Path) -> None:

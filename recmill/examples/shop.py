@@ -18,6 +18,7 @@ CATEGORIES = ("books", "garden", "kitchen", "music", "outdoors", "shoes", "tools
 # Each tag and device with what it adds to the logit of a click.
 TAGS = {"bestseller": 0.5, "eco": 0.1, "gift": 0.0, "refurbished": -0.6, "sale": 0.4}
 DEVICES = {"phone": 0.0, "tablet": -0.2, "desktop": 0.3}
+"""What each device adds to the logit of a click."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Population:
 
     first_day: np.ndarray
     end_day: np.ndarray
+    """The day number at which each user or item stops being active."""
     weight: np.ndarray
 
     @classmethod

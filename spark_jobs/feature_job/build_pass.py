@@ -29,7 +29,7 @@ from spark_jobs.planning.late_rows import (
     divide_changes,
 )
 from spark_jobs.planning.passes import PassPlan, days_per_chunk, files_fingerprint
-from spark_jobs.planning.request import StoredDays
+from spark_jobs.planning.request import ManifestsByDay
 from spark_jobs.runtime import tasks
 from spark_jobs.stages.catalogue import build_catalogues
 from spark_jobs.stages.column_statistics import combine_columns
@@ -49,7 +49,7 @@ class BuildPass:
     """The pipeline as it is on the pass's days, with its fitted values."""
     planner: Planner
     plan: PassPlan
-    stored: StoredDays
+    stored: ManifestsByDay
     """The store's days when the pass begins."""
     known_changes: RowCountChanges
     """The stored days that the job's earlier passes found to have gained or lost rows."""
@@ -86,7 +86,7 @@ class BuildPass:
         """
         pipeline = self.pipeline
         newest = last_built or (self.stored[max(self.stored)] if self.stored else None)
-        self._select_rows(reuse_from=newest if last_built or not self._request.rebuild else None)
+        self._select_rows(reuse_from=newest if last_built or not self._request.rebuild_mode else None)
         if pipeline.point_in_time:
             # Point-in-time features must know their days, so the selected rows are counted first.
             self._cache(self._selection.rows)
@@ -114,7 +114,7 @@ class BuildPass:
         size = len(self.days) if self.plan.dated else days_per_chunk(self.pipeline, len(self.days))
         return [self.days[first : first + size] for first in range(0, len(self.days), size)]
 
-    def write_days(self, days: list[date], stored: StoredDays, fit_name: str | None) -> list[Manifest]:
+    def write_days(self, days: list[date], stored: ManifestsByDay, fit_name: str | None) -> list[Manifest]:
         """Writes the days' maps and files, and returns the manifests to commit.
 
         `stored` must include the days of the chunks that were committed before this one.

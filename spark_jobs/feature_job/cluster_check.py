@@ -21,8 +21,10 @@ PACKAGES = ("recmill", "pyarrow", "numpy", "numba", "pydantic", "sqlglot")
 MODULES = ("pandas", "spark_jobs.feature_job.job")
 """Executors must be able to import these."""
 MAX_ROUNDS = 5
+"""The most rounds of probing tasks that are sent to the executors."""
 MAX_PROBLEMS_SHOWN = 6
 DRIVER_TASK = -1
+"""The task number with which the driver runs the probe itself."""
 
 Report = dict[str, Any]
 """What a probe found: the executor's `name`, its `problem` or None, its packages' `versions`, and the `file` that it

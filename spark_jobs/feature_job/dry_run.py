@@ -16,7 +16,7 @@ from spark_jobs.feature_job.planner import Planner
 from spark_jobs.planning.build_plan import BuildPlan, expected_changes
 from spark_jobs.planning.late_rows import FILES_CHANGED, RowCountChanges
 from spark_jobs.planning.preconditions import require_unchanged
-from spark_jobs.planning.request import BuildRequest, StoredDays
+from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 
 
 def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
     planner.require_own_store(stored)
     plan = planner.plan(stored, RowCountChanges())
     refusal = None
-    if not request.rebuild:
+    if not request.rebuild_mode:
         try:
             require_unchanged(pipeline, request.days, stored)
         except RecmillError as error:
@@ -53,7 +53,7 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
     }
 
 
-def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, stored: StoredDays) -> dict[date, str]:
+def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, stored: ManifestsByDay) -> dict[date, str]:
     """Returns the stored days that would be out of date after the plan, each with the reason."""
     reasons = stale_days(stored, expected_changes(pipeline, plan.reasons, stored))
     reasons |= dict.fromkeys(plan.changed_but_kept, FILES_CHANGED)

@@ -18,7 +18,7 @@ from spark_jobs.ingest.rejects import RejectLog
 from spark_jobs.ingest.selection import RowSelection, select_rows
 from spark_jobs.ingest.side_join import SideJoin, needed_snapshots
 from spark_jobs.planning.passes import PassPlan, files_for_days
-from spark_jobs.planning.request import StoredDays
+from spark_jobs.planning.request import ManifestsByDay
 from spark_jobs.stages.outcomes import OutcomeStage
 
 
@@ -94,7 +94,7 @@ class JobInputs:
             )
         return self.select(spark, pipeline, pass_plan, *self.open(pipeline, pass_plan))
 
-    def outcome_stage(self, pipeline: DataPipeline, name: str, stored: StoredDays, run: str | None) -> OutcomeStage:
+    def outcome_stage(self, pipeline: DataPipeline, name: str, stored: ManifestsByDay, run: str | None) -> OutcomeStage:
         """Returns the stage that ingests an outcome's table. Without a `run`, it writes nothing."""
         files = self.files[f"outcomes.{name}"]
         return OutcomeStage(pipeline, name, files, stored, self.suppression, self.store_root, run)

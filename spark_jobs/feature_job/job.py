@@ -53,7 +53,11 @@ def build_days(
             grown_days.difference_update(result.days)
             return result
 
-        if mend and not request.rebuild and (earlier := request_for_earlier_days(pipeline, days, store.manifests())):
+        if (
+            mend
+            and not request.rebuild_mode
+            and (earlier := request_for_earlier_days(pipeline, days, store.manifests()))
+        ):
             build(earlier)
         main_result = build(request)
         if mend and grown_days:

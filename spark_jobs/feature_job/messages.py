@@ -16,7 +16,7 @@ from features.store.manifest import Manifest
 from features.store.staleness import days_to_refresh, stale_days
 from spark_jobs.planning.build_plan import changed_zch_tables
 from spark_jobs.planning.passes import days_between
-from spark_jobs.planning.request import StoredDays
+from spark_jobs.planning.request import ManifestsByDay
 from spark_jobs.stages.compute_features import StagedBatch
 
 
@@ -87,7 +87,7 @@ def warn_of_fewer_rows(days: Collection[date]) -> None:
         )
 
 
-def warn_of_stale_days(stored: StoredDays, unbuildable: Collection[date]) -> None:
+def warn_of_stale_days(stored: ManifestsByDay, unbuildable: Collection[date]) -> None:
     """Names the stale days and the options that rebuild them. `unbuildable` days have lost rows in the source."""
     reasons = stale_days(stored)
     if not reasons:

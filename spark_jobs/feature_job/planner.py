@@ -25,7 +25,7 @@ from spark_jobs.planning.build_plan import BuildPlan, plan_build
 from spark_jobs.planning.late_rows import RowCountChanges
 from spark_jobs.planning.passes import PassPlan, files_for_days
 from spark_jobs.planning.preconditions import require_unchanged
-from spark_jobs.planning.request import BuildRequest, StoredDays
+from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 from spark_jobs.stages.outcomes import outcome_fingerprint
 
 UNLISTED_SOURCE = InputFile(Location.of(""), "", 0, 0)
@@ -42,7 +42,7 @@ class Planner:
         self.pending_days: set[date] = set()
         """The days that have rows but are left for a later job, since they have not ended or lie far ahead."""
 
-    def plan(self, stored: StoredDays, known_changes: RowCountChanges) -> BuildPlan:
+    def plan(self, stored: ManifestsByDay, known_changes: RowCountChanges) -> BuildPlan:
         """Returns the days to build and their passes.
 
         Raises if the input of a day to build is incomplete. A request that names no days leaves such a day out instead,
@@ -59,7 +59,7 @@ class Planner:
         plan = plan_with(source_files, known_changes)
         whole_range = PassPlan(request.days, source_files)
         missing = self.missing_inputs(plan.reasons, whole_range, stored)
-        if request.automatic and (incomplete := frozenset(missing.keys() & stored.keys())):
+        if request.job_chooses_days and (incomplete := frozenset(missing.keys() & stored.keys())):
             warn(f"{describe_missing({day: missing.pop(day) for day in incomplete})} The store keeps what it had.")
             known_changes |= RowCountChanges(shrunk=incomplete)
             plan = plan_with(source_files, known_changes)
@@ -73,19 +73,21 @@ class Planner:
         warn(describe_missing(missing))
         return plan_with([file for file in source_files if file.day not in missing], known_changes)
 
-    def broken_days(self, stored: StoredDays) -> set[date]:
+    def broken_days(self, stored: ManifestsByDay) -> set[date]:
         """Returns the stored days that have failed a data check, and hold up training."""
         if not stored:
             return set()
         broken, _ = VerdictLog.for_pipeline(Store(self.pipeline.store), self.pipeline).bad_days(stored)
         return set(broken)
 
-    def missing_inputs(self, days: Iterable[date], pass_plan: PassPlan, stored: StoredDays) -> dict[date, list[str]]:
+    def missing_inputs(
+        self, days: Iterable[date], pass_plan: PassPlan, stored: ManifestsByDay
+    ) -> dict[date, list[str]]:
         """Returns what each incomplete day lacks. A day that was built from the same files is not checked again."""
         changed = [day for day in days if day not in stored or not self._has_same_files(stored[day], pass_plan)]
         return missing_inputs(self.pipeline, changed)
 
-    def note_pending_days(self, source_rows: Counter[date], stored: StoredDays) -> list[date]:
+    def note_pending_days(self, source_rows: Counter[date], stored: ManifestsByDay) -> list[date]:
         """Returns and reports the pending days of a source without {dt}, given how many rows each day has."""
         zone = self.pipeline.source.timezone
         pending = [day for day in pending_days(source_rows, self.request.days, zone) if day not in stored]
@@ -94,7 +96,7 @@ class Planner:
         self._add_pending(pending)
         return pending
 
-    def require_own_store(self, stored: StoredDays) -> None:
+    def require_own_store(self, stored: ManifestsByDay) -> None:
         """Raises if the store's days were built from another pipeline's source."""
         require_same_source(self.pipeline, stored)
         if not stored or last_builder(stored):
@@ -118,9 +120,9 @@ class Planner:
                     for day in sorted(pass_plan.file_days):
                         join.require_snapshot(day)
 
-    def require_same_pipeline(self, stored: StoredDays) -> None:
+    def require_same_pipeline(self, stored: ManifestsByDay) -> None:
         """Unless the request is a rebuild, raises if the pipeline has changed since the stored days were built."""
-        if self.request.rebuild:
+        if self.request.rebuild_mode:
             return
         days = self.request.days
         try:
@@ -131,7 +133,7 @@ class Planner:
                 self.inputs.open(self.pipeline.as_of(files[-1].day or max(stored)), PassPlan(days, files[-1:]))
             raise
 
-    def _files_of_ended_days(self, stored: StoredDays) -> list[InputFile]:
+    def _files_of_ended_days(self, stored: ManifestsByDay) -> list[InputFile]:
         """Returns the source's files, less the {dt} folders of new days that have not ended."""
         files = self.inputs.files.get("source", [])
         if self.pipeline.ready.marker:  # then the marker, not the clock, says when a day is complete

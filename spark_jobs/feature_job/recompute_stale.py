@@ -41,7 +41,7 @@ def recompute_stale_days(pipeline: DataPipeline, build: Callable[[BuildRequest],
         days = days_to_refresh(store.manifests(), Days(), fixed=days_without_folders) if must_refresh else []
         if not days:
             return
-        build(BuildRequest(Days(days[0], days[-1]), stored_only=True))
+        build(BuildRequest(Days(days[0], days[-1]), mend_only=True))
 
 
 def _days_set_aside(pipeline: DataPipeline, store: Store) -> list[date]:

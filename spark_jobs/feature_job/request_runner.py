@@ -99,7 +99,7 @@ class _RequestRunner:
         self.staging = store.staging(lease.job)
         self.stored = store.manifests()
         self.newest_fit = max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None)
-        self.known_changes = RowCountChanges(request.known_grown)
+        self.known_changes = RowCountChanges(request.days_with_new_rows)
         self.result = RequestResult()
         # Each pass, and each round of filling in labels, puts a unique id into the names of its files.
         self.run_names = (f"{lease.job}{number:x}" for number in count())
@@ -118,7 +118,7 @@ class _RequestRunner:
                 self.inputs.materialize(spark, self.staging)
                 self._build(spark, plan or self._first_plan())
                 # The passes may have built days that the plan could not foresee, and so made more days stale.
-                may_be_stale = self.result.built and not self.request.rebuild and stale_days(self.stored)
+                may_be_stale = self.result.built and not self.request.rebuild_mode and stale_days(self.stored)
                 if may_be_stale and (next_plan := self._plan_again()).reasons:
                     self._build(spark, next_plan)
                 self._fill_labels(spark)
@@ -133,7 +133,7 @@ class _RequestRunner:
     def report(self, seconds: float) -> None:
         result = self.result
         messages.warn_of_fewer_rows(self.known_changes.shrunk)
-        if not self.request.stored_only:  # otherwise a later request may yet rebuild the stale days
+        if not self.request.mend_only:  # otherwise a later request may yet rebuild the stale days
             unbuildable = self.inputs.days_without_folders(self.stored) | self.known_changes.shrunk
             messages.warn_of_stale_days(self.stored, unbuildable)
         if result.duplicates:
@@ -141,7 +141,7 @@ class _RequestRunner:
         if result.built:
             rows = f"{plural(result.row_count, 'row')} of {describe_days(result.days)}"
             say(f"Wrote {rows} to {self.store.root} in {seconds:.0f} s.")
-        elif not self.request.stored_only:
+        elif not self.request.mend_only:
             self._report_nothing_built()
 
     def _report_nothing_built(self) -> None:
@@ -180,8 +180,8 @@ class _RequestRunner:
         job = JobRecord(
             id=self.lease.job,
             builder=describe_builder(self.pipeline),
-            request=self.request.digest(self.pipeline),
-            rebuild=self.request.rebuild,
+            request=self.request.fingerprint(self.pipeline),
+            rebuild=self.request.rebuild_mode,
             began=plan.resumed.began if plan.resumed else next_serial(self.stored),
         )
         remaining = deque(plan.passes)

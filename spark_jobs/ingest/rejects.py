@@ -77,8 +77,8 @@ def skip_bad_rows(
             except BadValues as error:
                 if not tolerant:
                     raise
-                bad_rows += _describe_rows(remaining.take(error.rows), error)
-                row_indices = np.delete(row_indices, error.rows)
+                bad_rows += _describe_rows(remaining.take(error.bad_row_indices), error)
+                row_indices = np.delete(row_indices, error.bad_row_indices)
     return row_indices, None
 
 

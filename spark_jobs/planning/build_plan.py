@@ -20,7 +20,7 @@ from spark_jobs.planning.passes import (
     side_fingerprints,
 )
 from spark_jobs.planning.preconditions import require_every_day
-from spark_jobs.planning.request import BuildRequest, StoredDays
+from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def plan_build(
     pipeline: DataPipeline,
     request: BuildRequest,
     files: TableFileLists,
-    stored: StoredDays,
+    stored: ManifestsByDay,
     known_changes: RowCountChanges,
     broken_days: Collection[date],
 ) -> BuildPlan:
@@ -50,7 +50,7 @@ def plan_build(
 
     Days that are asked for by name are built if they are out of date in any way, and with --rebuild all are.
     """
-    if request.stored_only:
+    if request.mend_only:
         gaps = frozenset(days_between(min(stored), max(stored))).difference(stored)
     else:
         require_every_day(pipeline, request.days, files["source"], stored)
@@ -58,7 +58,7 @@ def plan_build(
     whole_range = PassPlan(request.days, files_for_days(pipeline, request.days, files["source"], gaps))
     file_days = whole_range.file_days
     time_decides_day = bool(pipeline.source.time) and not pipeline.source.by_folder
-    includes_expired = request.rebuild and request.days.start
+    includes_expired = request.rebuild_mode and request.days.start
     stored_in_range = [
         day for day in stored if day in request.days and (includes_expired or stored[day].expired_rows is None)
     ]
@@ -73,30 +73,30 @@ def plan_build(
     definitions = pipeline.data_spec()
     reasons = dict.fromkeys(file_days.difference(stored), "it is new")
     for day, manifest in buildable.items():
-        if request.automatic:
+        if request.job_chooses_days:
             reason = automatic_reason(pipeline, request, files, whole_range, manifest, known_changes, broken_days)
         else:
             reason = _outdated_reason(pipeline, definitions, files, manifest, files_changed=day in changed)
             already_rebuilt = resumed and manifest.job.began == resumed.began
-            if not reason and request.rebuild and not already_rebuilt:
-                reason = f"--{request.rebuild} asks for it"
+            if not reason and request.rebuild_mode and not already_rebuilt:
+                reason = f"--{request.rebuild_mode} asks for it"
         if reason:
             reasons[day] = reason
-    if not request.rebuild:
+    if not request.rebuild_mode:
         reasons = _stale_reasons(pipeline, request, stored, reasons, buildable.keys() - known_changes.shrunk) | reasons
 
     whole_range = replace(whole_range, skipped_days=gaps.union(stored).difference(reasons))
     if not time_decides_day:
         passes = passes_by_folder(pipeline, whole_range, sorted(reasons))
     elif reasons or not _was_already_read(pipeline, request, whole_range, stored):
-        passes = passes_by_time(pipeline, whole_range, recount=request.stored_only and bool(changed))
+        passes = passes_by_time(pipeline, whole_range, recount=request.mend_only and bool(changed))
     else:
         passes = []
     return BuildPlan(
         passes=passes,
         reasons=dict(sorted(reasons.items())),
         changed_but_kept=sorted(changed & file_days & whole_range.skipped_days),
-        gone=[day for day in stored_in_range if request.rebuild and day not in buildable and stored[day].rows],
+        gone=[day for day in stored_in_range if request.rebuild_mode and day not in buildable and stored[day].rows],
         resumed=resumed,
     )
 
@@ -112,7 +112,7 @@ def changed_zch_tables(pipeline: DataPipeline, manifest: Manifest) -> list[str]:
     return changed
 
 
-def expected_changes(pipeline: DataPipeline, days: Iterable[date], stored: StoredDays) -> PlannedChanges:
+def expected_changes(pipeline: DataPipeline, days: Iterable[date], stored: ManifestsByDay) -> PlannedChanges:
     """Returns the changes that building `days` would make to each point-in-time feature's events, at worst."""
     serial = next_serial(stored)
     newest = max(stored, default=date.min)
@@ -129,7 +129,7 @@ def expected_changes(pipeline: DataPipeline, days: Iterable[date], stored: Store
     }
 
 
-def next_serial(stored: StoredDays) -> int:
+def next_serial(stored: ManifestsByDay) -> int:
     """Returns the number of the store's next commit."""
     return 1 + max((manifest.job.serial for manifest in stored.values()), default=0)
 
@@ -154,7 +154,11 @@ def _outdated_reason(
 
 
 def _stale_reasons(
-    pipeline: DataPipeline, request: BuildRequest, stored: StoredDays, planned: Collection[date], buildable: set[date]
+    pipeline: DataPipeline,
+    request: BuildRequest,
+    stored: ManifestsByDay,
+    planned: Collection[date],
+    buildable: set[date],
 ) -> dict[date, str]:
     """Returns the days to rebuild, with reasons, so that no day is stale after the `planned` days are built."""
     expected = expected_changes(pipeline, planned, stored)
@@ -162,7 +166,7 @@ def _stale_reasons(
     if not stale:
         return {}
     unbuildable = stored.keys() - buildable
-    if request.automatic:
+    if request.job_chooses_days:
         definitions = pipeline.data_spec()
         unbuildable |= {day for day in buildable if stored[day].changed_keys(definitions)}
     days = days_to_refresh(stored, request.days, expected, unbuildable)
@@ -170,21 +174,23 @@ def _stale_reasons(
 
 
 def _interrupted_rebuild(
-    pipeline: DataPipeline, request: BuildRequest, stored: StoredDays, days: Collection[date]
+    pipeline: DataPipeline, request: BuildRequest, stored: ManifestsByDay, days: Collection[date]
 ) -> JobRecord | None:
     """Returns the job that made the store's last commit, if it was this same rebuild and has some of `days` left."""
-    if not stored or not request.rebuild:
+    if not stored or not request.rebuild_mode:
         return None
     latest = max(stored.values(), key=lambda manifest: manifest.job.serial)
-    same_request = latest.job.request == request.digest(pipeline) and latest.job.rebuild == request.rebuild
+    same_request = latest.job.request == request.fingerprint(pipeline) and latest.job.rebuild == request.rebuild_mode
     unfinished = not latest.job.ended_with and latest.day < max(days, default=date.min)
     return latest.job if same_request and unfinished else None
 
 
-def _was_already_read(pipeline: DataPipeline, request: BuildRequest, whole_range: PassPlan, stored: StoredDays) -> bool:
+def _was_already_read(
+    pipeline: DataPipeline, request: BuildRequest, whole_range: PassPlan, stored: ManifestsByDay
+) -> bool:
     """Whether the same request has been completed on the same files, and no day was added or removed since."""
-    digest = request.digest(pipeline)
-    return not request.rebuild and any(
+    digest = request.fingerprint(pipeline)
+    return not request.rebuild_mode and any(
         manifest.job.request == digest
         and manifest.job.ended_with == len(stored)
         and manifest.input_fingerprint == whole_range.fingerprint_of(day)

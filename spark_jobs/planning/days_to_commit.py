@@ -7,7 +7,7 @@ from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.runtime.errors import RecmillError
 from spark_jobs.planning.passes import PassPlan
-from spark_jobs.planning.request import BuildRequest, StoredDays
+from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 
 
 def no_rows_error(days: Days, source_rows: Counter[date]) -> RecmillError:
@@ -25,7 +25,7 @@ def days_to_commit(
     pipeline: DataPipeline,
     request: BuildRequest,
     pass_plan: PassPlan,
-    stored: StoredDays,
+    stored: ManifestsByDay,
     source_rows: Counter[date],
     days_with_rows: set[date],
 ) -> tuple[list[date], list[date]]:
@@ -42,7 +42,7 @@ def days_to_commit(
         """Whether a stored day is empty because its rows fall on other days, not because old logs have expired."""
         same_zone = stored[day].spec["source"].get("timezone", "UTC") == pipeline.source.timezone
         latest_new_day = day if same_zone else day + timedelta(1)
-        return bool(request.rebuild) and not pass_plan.dated and latest_new_day >= first_source_day
+        return bool(request.rebuild_mode) and not pass_plan.dated and latest_new_day >= first_source_day
 
     rebuilt = [day for day in stored if pass_plan.builds(day)]
     gone = [day for day in rebuilt if not source_rows[day] and not rows_have_moved(day)]

@@ -1,8 +1,8 @@
 """Decides what to do when a stored day's input has changed, as when rows arrive late or old logs expire.
 
-A job that chooses its own days (`BuildRequest.automatic`) builds a stored day again if the day has grown, that is, has
-gained rows or outcomes. It leaves alone a day that has shrunk, so that it never replaces rows by fewer. It finds out
-in two steps.
+A job that chooses its own days (`BuildRequest.job_chooses_days`) builds a stored day again if the day has grown, that
+is, has gained rows or outcomes. It leaves alone a day that has shrunk, so that no rows are lost. It finds out in two
+steps.
 
 1. Before it reads anything, from the listing of {dt} folders: `automatic_reason`.
 2. While it reads. Without {dt} the listing cannot tell which days have changed, and in neither layout can it tell that
@@ -25,7 +25,7 @@ from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.store.manifest import Manifest
 from spark_jobs.planning.passes import PassPlan, TableFileLists, files_fingerprint
-from spark_jobs.planning.request import BuildRequest, StoredDays
+from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 
 FILES_CHANGED = "its files have changed"
 GAINED_ROWS = "it has gained rows"
@@ -64,10 +64,10 @@ def may_rebuild_unasked(pipeline: DataPipeline, manifest: Manifest) -> bool:
 def has_new_outcomes(request: BuildRequest, files: TableFileLists, manifest: Manifest) -> bool:
     """Whether the files of a stored day's outcomes have changed. Files that are gone are no change."""
     # A table without {dt} changes all the time, so its files count only for a day that is named.
-    file_days = (manifest.day,) if request.automatic else (manifest.day, None)
+    file_days = (manifest.day,) if request.job_chooses_days else (manifest.day, None)
     for name, record in manifest.outcomes.items():
         day_files = [file for file in files.get(f"outcomes.{name}", []) if file.day in file_days]
-        only_copied = request.automatic and sum(file.size for file in day_files) == record.input_bytes
+        only_copied = request.job_chooses_days and sum(file.size for file in day_files) == record.input_bytes
         if day_files and files_fingerprint(day_files) != record.input and not only_copied:
             return True
     return False
@@ -96,7 +96,7 @@ def automatic_reason(
 
 
 def days_with_changed_rows(
-    pipeline: DataPipeline, request: BuildRequest, pass_plan: PassPlan, stored: StoredDays, counts: SourceCounts
+    pipeline: DataPipeline, request: BuildRequest, pass_plan: PassPlan, stored: ManifestsByDay, counts: SourceCounts
 ) -> list[date]:
     """Returns the request's stored days that a pass over undated files skipped, though their rows have changed."""
     if pass_plan.dated:
@@ -110,7 +110,7 @@ def days_with_changed_rows(
 
 def compare_row_counts(
     pass_plan: PassPlan,
-    stored: StoredDays,
+    stored: ManifestsByDay,
     source_rows: Counter[date],
     changed_days: Collection[date],
     broken_days: Collection[date],
@@ -129,14 +129,18 @@ def compare_row_counts(
 
 
 def divide_changes(
-    pipeline: DataPipeline, request: BuildRequest, stored: StoredDays, known: RowCountChanges, observed: RowCountChanges
+    pipeline: DataPipeline,
+    request: BuildRequest,
+    stored: ManifestsByDay,
+    known: RowCountChanges,
+    observed: RowCountChanges,
 ) -> tuple[RowCountChanges, frozenset[date]]:
     """Splits the changes that a pass has `observed` in two.
 
     Returns the changes for which the request must plan again, and the grown days that are left to another request.
     """
     grown = frozenset(day for day in observed.grown - known.grown if may_rebuild_unasked(pipeline, stored[day]))
-    if not request.automatic:
+    if not request.job_chooses_days:
         return RowCountChanges(), grown
     in_range = frozenset(day for day in grown if day in request.days)
     return RowCountChanges(in_range, observed.shrunk), grown - in_range
@@ -147,12 +151,12 @@ def request_for_earlier_days(pipeline: DataPipeline, days: Days, stored: Collect
     if not (days.start and (pipeline.source.time or pipeline.source.by_folder)):
         return None
     earlier = [day for day in stored if day < days.start]
-    return BuildRequest(Days(min(earlier), max(earlier)), stored_only=True) if earlier else None
+    return BuildRequest(Days(min(earlier), max(earlier)), mend_only=True) if earlier else None
 
 
 def request_for_grown_days(days: Collection[date]) -> BuildRequest:
     """Returns a request that rebuilds these stored days, and the later days that become stale as a result."""
-    return BuildRequest(Days(min(days), max(days)), stored_only=True, known_grown=frozenset(days))
+    return BuildRequest(Days(min(days), max(days)), mend_only=True, days_with_new_rows=frozenset(days))
 
 
 def _folder_has_changed(whole_range: PassPlan, manifest: Manifest, is_broken: bool) -> bool:

@@ -19,6 +19,7 @@ from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 
 CHUNK_DAYS = 30
+"""The default number of days in a chunk. It grows if there would be more than `MAX_CHUNKS` chunks."""
 MAX_CHUNKS = 8
 MAX_CHUNK_BYTES = 64 * 2**30
 MIN_CHUNK_BYTES = 2**29

@@ -8,7 +8,7 @@ from features.config.pipeline import DataPipeline
 from features.io.splits import InputFile
 from features.runtime.errors import RecmillError
 from spark_jobs.planning.passes import days_between
-from spark_jobs.planning.request import StoredDays
+from spark_jobs.planning.request import ManifestsByDay
 
 
 def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile], stored: Collection[date]) -> None:
@@ -44,7 +44,7 @@ def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile]
         raise RecmillError(f"No files for {describe_days(absent)}: {explanation}")
 
 
-def require_unchanged(pipeline: DataPipeline, days: Days, stored: StoredDays) -> None:
+def require_unchanged(pipeline: DataPipeline, days: Days, stored: ManifestsByDay) -> None:
     """Raises if the newest stored day, or a requested one, was built from a different pipeline."""
     definitions = pipeline.data_spec()
     named = [day for day, manifest in stored.items() if days and day in days and manifest.expired_rows is None]

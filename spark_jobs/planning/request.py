@@ -10,29 +10,29 @@ from features.config.pipeline import DataPipeline
 from features.runtime.sections import fingerprint
 from features.store.manifest import Manifest
 
-StoredDays = Mapping[date, Manifest]
+ManifestsByDay = Mapping[date, Manifest]
 """The manifest of each day in the store, in date order."""
 
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """The days to build, and how. A command makes one, and the job may add more to mend stored days."""
+    """The days to build, and how. A command makes one, and the job may add more requests to mend stored days."""
 
     days: Days
     """The days named on the command line, if any."""
-    rebuild: Literal["", "rebuild", "refit"] = ""
+    rebuild_mode: Literal["", "rebuild", "refit"] = ""
     """The option, if any, that asks for stored days to be built again."""
-    stored_only: bool = False
-    """If set, no new day is built, and of the stored `days` only those that have gained rows or are stale."""
-    known_grown: frozenset[date] = frozenset()
+    mend_only: bool = False
+    """If set, no new day is built, and a stored day is rebuilt only if it has gained rows or is stale."""
+    days_with_new_rows: frozenset[date] = frozenset()
     """Stored days that an earlier job found to have gained rows."""
 
     @property
-    def automatic(self) -> bool:
-        """Whether the job itself chooses the stored days to build again. It then never replaces rows by fewer."""
-        return self.stored_only or not (self.days or self.rebuild)
+    def job_chooses_days(self) -> bool:
+        """Whether the job itself chooses the days to rebuild. It then never rebuilds a day whose input has shrunk."""
+        return self.mend_only or not (self.days or self.rebuild_mode)
 
-    def digest(self, pipeline: DataPipeline) -> str:
+    def fingerprint(self, pipeline: DataPipeline) -> str:
         """Returns the request's fingerprint, by which a later job can tell that it repeats or resumes this one."""
         return fingerprint(
             [str(self.days), pipeline.data_spec(), sorted(pipeline.source.gaps), pipeline.fit.definition()]

@@ -27,7 +27,7 @@ _STARTUP_SETTINGS = {
 
 
 @contextmanager
-def submitted_session(verbose: bool, name: str = "recmill fg") -> Iterator[SparkSession]:
+def open_submit_session(verbose: bool, name: str = "recmill fg") -> Iterator[SparkSession]:
     """The session of a script under spark-submit, which has chosen the master and the deploy mode."""
     with SparkSession.builder.appName(name).config(map=dict(_STARTUP_SETTINGS)).getOrCreate() as spark:
         if not verbose:  # a task that meets bad data would log a JVM trace; its cause still reaches the driver
@@ -36,7 +36,7 @@ def submitted_session(verbose: bool, name: str = "recmill fg") -> Iterator[Spark
 
 
 @contextmanager
-def launched_session(master: str | None, verbose: bool = False, name: str = "recmill fg") -> Iterator[SparkSession]:
+def open_local_session(master: str | None, verbose: bool = False, name: str = "recmill fg") -> Iterator[SparkSession]:
     """The active session if there is one, or else a new one that stops at the end of the block."""
     if active := SparkSession.getActiveSession():
         yield active

@@ -34,7 +34,7 @@ def column_encoding(pipeline: DataPipeline, name: str) -> str:
         return "index" if feature.table_rows else "dense"
     if name in pipeline.labels:
         return "label"
-    in_timeline = any(name in timeline.columns for timeline in pipeline.timelines.values())
+    in_timeline = any(name in timeline.pointer_columns for timeline in pipeline.timelines.values())
     if in_timeline or name in map(outcome_key_column, pipeline.outcomes):
         return "pointer"
     return _ENCODING_BY_NAME.get(name) or _ENCODING_BY_SUFFIX.get(name.partition("__")[2], "raw")

@@ -47,6 +47,7 @@ class StagedBatch:
 
     day: date
     split: int
+    """The index of the `FileSplit` that the rows come from."""
     ordinal: int
     """The position of the chunk's first row in its split."""
     file_name: str
@@ -129,7 +130,7 @@ class _StagingTask:
         for timeline in self.pipeline.timelines.values():
             assert engine.point_in_time_lookup
             pointers = engine.point_in_time_lookup(engine, timeline.time_feature).cast(POINTER_TYPE)
-            columns |= zip(timeline.columns, pointers.flatten(), strict=True)
+            columns |= zip(timeline.pointer_columns, pointers.flatten(), strict=True)
         return columns
 
     def _stage(

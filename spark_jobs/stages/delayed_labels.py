@@ -31,6 +31,7 @@ from spark_jobs.stages.column_statistics import combine_columns, describe_column
 from spark_jobs.stages.map_lookup import ANY_DAY
 
 TOUCHES_PER_TASK = 2**23
+"""A touch is a stored row that an outcome may be credited to."""
 _ROW_BITS = 32
 """A touch's `place` has its row in this many low bits, and the number of its file above them."""
 
@@ -48,7 +49,9 @@ class _TouchFile:
 @dataclass(frozen=True)
 class _OutcomeFile:
     link: str
+    """The `OutcomeRecord.name` of the day that the outcomes came with."""
     part: int
+    """The shard of the keys that the file holds."""
     after_day: int
     """Only outcomes that arrived after the day of this number count."""
 

@@ -31,7 +31,7 @@ from features.store.manifest import OutcomeRecord
 from features.store.suppression import SuppressionList
 from spark_jobs.planning.late_rows import RowCountChanges
 from spark_jobs.planning.passes import files_fingerprint
-from spark_jobs.planning.request import StoredDays
+from spark_jobs.planning.request import ManifestsByDay
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 from spark_jobs.stages.point_in_time import FeaturePart, event_contributions
@@ -62,7 +62,7 @@ class OutcomeStage:
     pipeline: DataPipeline
     name: str
     files: list[InputFile]
-    stored: StoredDays
+    stored: ManifestsByDay
     suppression: SuppressionList
     root: Location
     run: str | None
@@ -163,6 +163,7 @@ class _OutcomeTask:
     all_days: list[date]
     """The days being built and the stored days, sorted."""
     units: Sequence[FeaturePart]
+    """The units that the shuffle is by, each a shard of the keys."""
     previous_records: Mapping[date, OutcomeRecord]
     suppression: SuppressionList
     chain_files: ChainFiles

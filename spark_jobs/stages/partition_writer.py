@@ -72,6 +72,7 @@ class PartitionWriter:
     store: Store
     staging: Location
     run: str
+    """The job's id, which goes into the names of the files."""
     row_group_rows: int = ROW_GROUP_ROWS
 
     def write_all(self, spark: SparkSession, batches: Sequence[StagedBatch]) -> list[WrittenFile]:

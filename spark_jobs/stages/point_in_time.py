@@ -89,6 +89,7 @@ class PointInTimeStage:
     root: Location
     staging: Location
     run: str
+    """The job's id, which goes into the names of the state files."""
     keep_state: bool
     """Whether each day's state is written to the store. A fit needs only the values."""
 
@@ -128,7 +129,7 @@ class PointInTimeStage:
             chains[day] = record.chain if record and record.fingerprint in valid_fingerprints else []
         if self.keep_state:
             self._check_earlier_state(name, days, chains)
-        return plan_chain_steps(days, chains, self.run, self.pipeline.point_in_time[name].longest_chain)
+        return plan_chain_steps(days, chains, self.run, self.pipeline.point_in_time[name].days_between_snapshots)
 
     def _check_earlier_state(self, name: str, days: list[date], chains: Mapping[date, list[str]]) -> None:
         """Checks for days that follow a stored day without usable state. Raises if gc removed the state, else warns."""

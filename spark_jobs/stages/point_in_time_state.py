@@ -11,7 +11,13 @@ import pyarrow.compute as pc
 
 from features.columns.arrays import split_by_group
 from features.columns.digests import table_digest
-from features.engine.point_in_time import compact_events, counted_events, empty_events, lateness_horizon, values_for_day
+from features.engine.point_in_time import (
+    compact_events,
+    eligible_events,
+    empty_events,
+    lateness_horizon,
+    values_for_day,
+)
 from features.engine.timelines import row_pointers, timeline_events
 from features.operators.point_in_time.base import PointInTimeFeature
 from features.operators.point_in_time.timeline import TimelineFeature
@@ -21,6 +27,7 @@ from spark_jobs.runtime.unit_shuffle import DayPayloads
 BLOCK_ROWS = 32_768
 """Computed values go back to their rows in blocks, each for this many rows of a split."""
 BLOCK_KEY = ("feature", "split", "block")
+"""The columns that identify a block of computed values, by which the values are shuffled and sorted."""
 BLOCK_VALUES = pa.schema(
     [("feature", pa.int32()), ("split", pa.int32()), ("block", pa.int64()), ("payload", pa.binary())]
 )
@@ -47,6 +54,7 @@ class PartDaySummary:
     digest: str
     """A digest of the events that the rows add to the state. Empty if they add none."""
     latest_event: int
+    """The time of the newest event that the rows add."""
 
 
 @dataclass
@@ -80,7 +88,7 @@ class StateCarrier:
                 yield from self._by_block(
                     values_for_day(self.feature, state, rows, step.day, self.zone), rows, step.day
                 )
-                new_events = counted_events(rows)
+                new_events = eligible_events(rows)
                 self.summaries[step.day] = self._summarize(rows, new_events, step.day)
             state = pa.concat_tables([state, new_events])
             is_snapshot = len(chain) == 1

@@ -27,7 +27,7 @@ from features.zch.counts import KEY_COUNT, merge_counts
 from features.zch.layout import ROWS_PER_PART
 from features.zch.policy import DayContext, ZchSpec
 from features.zch.update import ID_RECORD, MapUpdater, reshape_state
-from spark_jobs.planning.request import StoredDays
+from spark_jobs.planning.request import ManifestsByDay
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 from spark_jobs.stages.compute_features import map_units
@@ -36,7 +36,7 @@ RECORDS_PER_PAYLOAD = 2**17
 
 
 def build_maps(
-    pipeline: DataPipeline, contributions: DataFrame, days: list[date], stored: StoredDays, root: Location, run: str
+    pipeline: DataPipeline, contributions: DataFrame, days: list[date], stored: ManifestsByDay, root: Location, run: str
 ) -> dict[date, dict[str, MapRecord]]:
     """Writes the days' maps from the key counts that `compute_and_stage` contributed, and returns their records."""
     records: dict[date, dict[str, MapRecord]] = {day: {} for day in days}
@@ -165,7 +165,7 @@ class _MapBuilder:
 
 
 def _plan_table(
-    name: str, pipeline: DataPipeline, days: list[date], stored: StoredDays, root: Location, run: str
+    name: str, pipeline: DataPipeline, days: list[date], stored: ManifestsByDay, root: Location, run: str
 ) -> _MapBuilder:
     """Returns the table's builder, after deciding which earlier map each of the days starts from."""
     spec = pipeline.zch_tables()[name]
@@ -201,7 +201,7 @@ def _plan_table(
     return _MapBuilder(spec, MapFiles(root, name), steps, resized_from, substitutes)
 
 
-def _oldest_usable_day(table: str, pipeline: DataPipeline, stored: StoredDays, first_day: date) -> date | None:
+def _oldest_usable_day(table: str, pipeline: DataPipeline, stored: ManifestsByDay, first_day: date) -> date | None:
     """The first day from `first_day` on that still has its map, unless the table's feature has changed since."""
     feature_key = f"features.{pipeline.table_owner(pipeline.tables[table][0])}"
     for day, manifest in stored.items():

@@ -3,19 +3,19 @@
 import pytest
 
 from spark_jobs.runtime import session
-from tests.spark_jobs.daily_logs import BY_FOLDER, COUNT_EVER, USER, write_days
+from tests.spark_jobs.daily_logs import DATED_FOLDER_PATH, LIFETIME_COUNT_FEATURE, USER_FEATURE, write_days
 from tests.support.project import Project
 
 
 @pytest.fixture
-def three_days(build_once):
-    """A function of `source.path`, which returns a copy of a project that has built three days with a count."""
+def make_three_day_project(build_once):
+    """Returns a factory: given a `source.path`, it copies a project with three built days and a `count` feature."""
 
-    def copy(path=BY_FOLDER):
+    def copy(path=DATED_FOLDER_PATH):
         def build(folder):
-            write_days(Project(folder), range(3), USER | COUNT_EVER, path).fg()
+            write_days(Project(folder), range(3), USER_FEATURE | LIFETIME_COUNT_FEATURE, path).fg()
 
-        name = "three-days-by-folder" if path == BY_FOLDER else "three-days-by-time"
+        name = "three-days-by-folder" if path == DATED_FOLDER_PATH else "three-days-by-time"
         return Project.from_folder(build_once(name, build))
 
     return copy
@@ -24,4 +24,4 @@ def three_days(build_once):
 @pytest.fixture
 def forbid_spark(monkeypatch):
     """A function to call once set-up is done. From then on, a job that asks for Spark fails the test."""
-    return lambda: monkeypatch.setattr(session, "launched_session", lambda *_: pytest.fail("Spark was started"))
+    return lambda: monkeypatch.setattr(session, "open_local_session", lambda *_: pytest.fail("Spark was started"))

@@ -2,12 +2,12 @@
 
 from tests.support.project import DAY1_START, nth_day
 
-USER = {"user": {"type": "id", "zch": {"size": 64}}}
-COUNT_EVER = {"ever": {"type": "count", "by": "user"}}
-BY_FOLDER = "events/{dt}"
+USER_FEATURE = {"user": {"type": "id", "zch": {"size": 64}}}
+LIFETIME_COUNT_FEATURE = {"ever": {"type": "count", "by": "user"}}
+DATED_FOLDER_PATH = "events/{dt}"
 BY_TIME = "events"
 """With this `source.path`, the same files are read, but a row's time decides its day."""
-LAYOUTS = [BY_FOLDER, BY_TIME]
+LAYOUTS = [DATED_FOLDER_PATH, BY_TIME]
 
 
 def write_day(project, number, users="ab", file_name="part"):
@@ -17,7 +17,7 @@ def write_day(project, number, users="ab", file_name="part"):
     project.write(f"events/{nth_day(number)}/{file_name}.csv", "ts,user,clicked,price\n" + lines)
 
 
-def write_days(project, numbers, features=USER, path=BY_FOLDER):
+def write_days(project, numbers, features=USER_FEATURE, path=DATED_FOLDER_PATH):
     """Writes these days, each with the users a and b, and a pipeline that reads them. Returns the project."""
     for number in numbers:
         write_day(project, number)

@@ -6,9 +6,9 @@ import pyarrow as pa
 import recmill
 
 
-def registered_model(project, result, name="test", **options):
-    """The version that a training registered, given what `Project.train` returned."""
-    return recmill.load_model(f"models:/{name}/{result['version']}", project.load().tracking_uri, **options)
+def registered_model(project, train_result, name="test", **options):
+    """Loads the version that is named in the result of `Project.train`."""
+    return recmill.load_model(f"models:/{name}/{train_result['version']}", project.load().tracking_uri, **options)
 
 
 def assert_scores_alike(actual, expected, tolerance=1e-5):

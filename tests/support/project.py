@@ -23,7 +23,7 @@ DAY1_START = 1_740_787_200  # the start of DAY1 in UTC, in seconds since 1970
 
 
 def nth_day(days_later):
-    """Returns the date that many days after DAY1, as text. `nth_day(0)` is DAY1."""
+    """Returns the date that many days after DAY1, as text. It counts from 0: `nth_day(3)` is DAY4."""
     return str(date.fromisoformat(DAY1) + timedelta(days_later))
 
 

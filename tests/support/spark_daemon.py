@@ -1,6 +1,7 @@
 """The parent of Spark's Python workers in the tests. It imports once what each of them would spend seconds on.
 
-Spark forks a new worker after every task that fails, and collects garbage in a worker after every other task.
+Spark forks a new worker after every task that fails, and collects garbage in a worker after each task that succeeds.
+`gc.freeze()` keeps the preloaded modules out of those collections.
 """
 
 import gc
@@ -16,7 +17,8 @@ def preload():
     for name in ("pyspark.worker", "pandas", "pyarrow.dataset", "pyarrow.parquet", "spark_jobs.fg"):
         importlib.import_module(name)
     for module in pkgutil.walk_packages(sys.modules["spark_jobs"].__path__, "spark_jobs."):
-        if not module.name.startswith("spark_jobs.scor"):  # scoring needs MLflow, which few tasks do
+        # Scoring imports MLflow, and few tasks need it.
+        if not module.name.startswith(("spark_jobs.score", "spark_jobs.scoring")):
             with suppress(Exception):  # the task that needs a broken module reports it
                 importlib.import_module(module.name)
 

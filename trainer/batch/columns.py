@@ -37,7 +37,7 @@ def required_columns(features: FeatureSet, mapped_tables: Collection[str]) -> li
 
 def timeline_columns(features: FeatureSet) -> list[str]:
     """Names the stored columns that point to each row's timeline events. `EventSpans` are made from them."""
-    pointers = [column for timeline in features.timelines.values() for column in timeline.columns]
+    pointers = [column for timeline in features.timelines.values() for column in timeline.pointer_columns]
     return [*pointers, TIME_COLUMN] if pointers else []
 
 

@@ -50,6 +50,7 @@ class TensorBatch(Batch):
     dense_features: torch.Tensor
     sparse_features: KeyedJaggedTensor
     labels: torch.Tensor
+    """The labels of the main task. `all_labels` has every label by name."""
     weights: torch.Tensor
     row_ids: torch.Tensor
     all_labels: dict[str, torch.Tensor]

@@ -31,6 +31,7 @@ class TcpRendezvous:
     port: int
     rank: int = 0
     count: int = 1
+    """The number of ranks."""
     listener_fd: int | None = None
     """On rank 0, the socket that is already bound to the port."""
 

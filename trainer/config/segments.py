@@ -38,7 +38,7 @@ class Segment:
     split: Split | None = None
     part: SplitPart = "train"
     without: tuple[date, ...] = ()
-    """Earlier days whose rows are to be left out."""
+    """Earlier days whose rows are left out, although their label windows close in this segment."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,16 @@ class ReadOrder:
     seed: int = 0
     shuffled: bool = False
     window_days: int | None = None
+    """How many days' rows are shuffled together (`train.shuffle_days`)."""
     negative_rate: float = 1
+    """The share of the negative rows that is kept."""
 
 
 class BestEpoch(NamedTuple):
     """The epoch that has done best on the validation rows. Checkpoints store it as a list."""
 
     checkpoint: int
+    """The number of the checkpoint that was written after that epoch."""
     epoch: int
     merit: float
     """The value of `train.monitor`, signed so that higher is better."""

@@ -23,7 +23,9 @@ class Task(BaseModel):
     loss: Loss = Loss()
     weight: float = 1
     min_weight: float = 0.5
+    """The lowest weight that `task_weights: pareto` may give the task."""
     space: str | None = None
+    """If set, a label that must be positive for a row to count for this task, as a click must for a purchase."""
     sample_weight: str | None = None
     metrics: list[str] | None = None
     k: int | None = None

@@ -17,12 +17,12 @@ from trainer.config.segments import Cut, Segment, Split, TrainedDay, without_tra
 from trainer.data.read_plan import concatenate, row_groups, times_and_row_ids
 
 
-class TooEarly(RecmillError):
-    """There are no rows to train on yet. A daily schedule treats this as normal, not as a failure."""
+class NothingToTrainOn(RecmillError):
+    """No rows can be trained on yet: it is too early, or a broken day blocks them. A daily schedule accepts this."""
 
 
 @dataclass(frozen=True)
-class Division:
+class TrainAndHoldout:
     """The segments that a job trains on, and those that it holds out for evaluation."""
 
     train: list[Segment]
@@ -30,11 +30,11 @@ class Division:
 
 
 def days_with_rows(manifests: Mapping[date, Manifest], days: Days) -> dict[date, Manifest]:
-    """Returns the manifests of all days that have rows. Raises `TooEarly` if none of `days` is among them."""
+    """Returns the manifests of all days that have rows. Raises `NothingToTrainOn` if none of `days` is among them."""
     with_rows = {day: manifest for day, manifest in manifests.items() if manifest.rows}
     if not any(day in days for day in with_rows):
         contents = f"it has {describe_days(list(with_rows))}" if with_rows else "it is empty"
-        raise TooEarly(f"The store has no rows for {days}: {contents}. Build them with recmill fg.")
+        raise NothingToTrainOn(f"The store has no rows for {days}: {contents}. Build them with recmill fg.")
     return with_rows
 
 
@@ -46,7 +46,7 @@ def without_stray_days(manifests: Mapping[date, Manifest]) -> dict[date, Manifes
 
 def divide_by_split(
     manifests: Mapping[date, Manifest], days: Days, split: Split, trained: Mapping[date, TrainedDay]
-) -> Division:
+) -> TrainAndHoldout:
     """Divides every day into the split's training and test parts. The test part is never trained on."""
     start = days.start or min(trained, default=None)
     chosen = [day for day in days_with_rows(manifests, days) if day in Days(start, days.end)]
@@ -54,7 +54,7 @@ def divide_by_split(
         split = replace(split, days=(chosen[0], chosen[-1]))
     train = [Segment(day, split=split, part="train") for day in chosen]
     test = [Segment(day, split=split, part="test") for day in chosen]
-    return Division(without_trained_rows(train, trained), without_trained_rows(test, trained))
+    return TrainAndHoldout(without_trained_rows(train, trained), without_trained_rows(test, trained))
 
 
 def divide_by_time(
@@ -64,7 +64,7 @@ def divide_by_time(
     zone: str,
     trained: Mapping[date, TrainedDay],
     store: Store,
-) -> Division:
+) -> TrainAndHoldout:
     """Holds out the newest rows of `days`: as many as `holdout` says, which is like "1d", "2h" or "20%".
 
     No row is trained on twice, or held out after it was trained on. Training never leaves a gap after a checkpoint:
@@ -78,15 +78,15 @@ def divide_by_time(
     for first_day in (start, None):
         chosen = {day: manifest for day, manifest in with_rows.items() if day in Days(first_day, days.end)}
         if not chosen:  # they are all from before the model's first day
-            return Division([], [])
+            return TrainAndHoldout([], [])
         boundary, cut = _holdout_start(list(chosen.values()), holdout, zone, store)
         train = [Segment(day) for day in chosen if day < boundary]
         if cut:
             train.append(Segment(boundary, stop=cut))
         held_out = [Segment(day, start=cut if day == boundary else None) for day in chosen if day >= boundary]
         if train or trained:
-            return Division(without_trained_rows(train, trained), without_trained_rows(held_out, trained))
-    raise TooEarly(
+            return TrainAndHoldout(without_trained_rows(train, trained), without_trained_rows(held_out, trained))
+    raise NothingToTrainOn(
         f"train.holdout ({holdout}) takes every row of {describe_days(list(chosen))}, leaving none "
         "to train on. Build earlier days, or hold out less: hours (2h) or a share of the rows (20%)."
     )

@@ -11,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _DROPPED = {"pyarrow.filesystem": "LocalFileSystem", "pyarrow.hdfs": "HadoopFileSystem"}
+"""The modules that pyarrow has dropped, each with the class that petastorm imports from it."""
 
 for _module, _class in _DROPPED.items():
     sys.modules[_module] = ModuleType(_module)

@@ -86,7 +86,9 @@ class FilledGroup:
 
     pool_rows: range
     lists: list[Bags]
+    """The ids of the features that may have several in a row."""
     extras: pa.Table
+    """The requested columns that are not model inputs, such as labels."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,12 @@ class PoolContents:
     """A pool's rows in their final order, as a remote reader sends them to the trainers."""
 
     singles: np.ndarray
+    """The ids of the features in `PoolLayout.singles`, which have one id a row."""
     numbers: np.ndarray
     lists: list[Bags]
+    """The ids of the features that may have several in a row."""
     extras: pa.Table
+    """The requested columns that are not model inputs, such as labels."""
 
 
 class RowPool:

@@ -56,6 +56,7 @@ class _FillTask:
     row_filter: RowFilter
     pool: RowPool
     start: int
+    """The first pool row of the group's range."""
 
     def read(self, store: Store, columns: Sequence[str]) -> FilledGroup:
         table = self.row_filter.apply(self.group.segment, self.group.read(store, columns))

@@ -30,6 +30,7 @@ class FileRendezvous:
     file: str
     rank: int
     count: int
+    """The number of ranks."""
 
     def store(self) -> dist.Store:
         """Opens the store in the shared file."""

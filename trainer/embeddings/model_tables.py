@@ -20,7 +20,7 @@ from trainer.embeddings.oov_training import with_oov_training, with_untrained_as
 from trainer.embeddings.placement.plan import TablePlan
 from trainer.embeddings.preloaded import PreloadedVectors
 from trainer.embeddings.table import EmbeddingTable, RowMap
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 
 
 class ModelTables(Mapping[str, EmbeddingTable]):
@@ -30,7 +30,7 @@ class ModelTables(Mapping[str, EmbeddingTable]):
     """
 
     def __init__(
-        self, pipeline: Pipeline, model: RankingModel, plan: TablePlan, ranks: Ranks, stores: ShardStores | None
+        self, pipeline: Pipeline, model: DenseModel, plan: TablePlan, ranks: Ranks, stores: ShardStores | None
     ) -> None:
         self.features = pipeline.data
         self.layout = model.front.layout
@@ -47,7 +47,7 @@ class ModelTables(Mapping[str, EmbeddingTable]):
             self._tables = {name: self._new_table(name, pipeline, model, plan) for name in self.features.tables}
         self._of_feature = {name: self[table] for table, names in self.features.tables.items() for name in names}
 
-    def _new_table(self, name: str, pipeline: Pipeline, model: RankingModel, plan: TablePlan) -> EmbeddingTable:
+    def _new_table(self, name: str, pipeline: Pipeline, model: DenseModel, plan: TablePlan) -> EmbeddingTable:
         feature, file = self.features.features[self.features.tables[name][0]], pipeline.train.table(name).load
         is_split_by_rows = plan.tables[name].sharding in ("row_wise", "by_bucket")
         return EmbeddingTable(

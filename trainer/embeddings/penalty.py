@@ -14,6 +14,7 @@ from trainer.batch.packed_batch import PackedBatch
 from trainer.kernels.embedding_bags import unique_with_inverse
 
 INITIAL_L2 = 0.2
+"""The default L2 penalty on embeddings at the start of training. It decays with the rows trained on."""
 DECAY_ROWS = 100_000
 """After about this many rows, the penalty falls with the square root of the rows trained on."""
 FULL_PENALTY_FIELDS = 6

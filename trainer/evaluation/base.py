@@ -1,4 +1,4 @@
-"""The three arguments of `evaluate`, and the interface through which a model family evaluates its models."""
+"""The arguments of `evaluate` (`EvalModel`, `EvalData`, `MetricRequest`), and each model family's `Evaluator`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,28 +24,28 @@ from trainer.config.tasks import Task, Tasks
 from trainer.data.dataset import StoreDataset, dataset_class
 from trainer.data.stored_rows import StoredRows
 from trainer.evaluation.result import EvalResult
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.serving.retrieval.towers import TowerInputs, TowerName
 from trainer.serving.scorer import Scorer
 
 
 @dataclass(frozen=True)
 class EvalModel:
-    """A model with its tables: an export (see `of`), or one in training (see `TrainStep.evaluation_mode`)."""
+    """A model with its tables: an export (see `from_scorer`), or one in training (see `TrainStep.evaluation_mode`)."""
 
     spec: ModelSpec
-    module: RankingModel
+    module: DenseModel
     features: FeatureSet
     tasks: Tasks
     maps: KeyMaps
     """The model's own ZCH maps, through which stored keys are looked up."""
-    outputs: Callable[[PackedBatch], np.ndarray]
+    compute_outputs: Callable[[PackedBatch], np.ndarray]
     """A ranker's outputs for a batch: [rows, the outputs of all tasks]."""
-    tower_vectors: Callable[[TowerName, FeatureBatch], Tensor]
+    compute_tower_vectors: Callable[[TowerName, FeatureBatch], Tensor]
     """A retrieval model's vectors for a batch of users [rows, vectors, dim], or of items [rows, dim]."""
 
     @classmethod
-    def of(cls, scorer: Scorer) -> "EvalModel":
+    def from_scorer(cls, scorer: Scorer) -> "EvalModel":
         """Wraps an export."""
 
         def outputs(batch: PackedBatch) -> np.ndarray:
@@ -63,9 +63,9 @@ class EvalModel:
     def scored_batches(
         self, rows: StoredRows, segments: Sequence[Segment], columns: Sequence[str]
     ) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        """Yields, a batch at a time, these columns of the segments' rows, and a ranker's outputs for them."""
+        """Yields, a batch at a time, the requested columns (`extras`) of the segments' rows, and a ranker's outputs."""
         for batch in rows.batches(segments, columns, self.maps, self.module.front.layout.scoring_batch_size):
-            yield batch.extras, self.outputs(batch.packed)
+            yield batch.extras, self.compute_outputs(batch.packed)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class ScoreFile:
 
 @dataclass(frozen=True)
 class MetricRequest:
-    """What to measure besides the metrics that need only labels and scores. A family ignores what does not apply."""
+    """Optional measurements, beyond the usual metrics. A family ignores those that do not apply to it."""
 
     columns: MetricColumns = field(default_factory=MetricColumns)
     """The groups, target and slices of a ranker's metrics."""
@@ -113,13 +113,13 @@ class MetricRequest:
     """Whether to also compute a ranker's AUC on each day."""
     by_query: bool = False
     """Whether to keep a retrieval model's metrics for each query."""
-    baseline: bool = False
+    with_baseline: bool = False
     """Whether to measure the model against a constant, or against popularity."""
     score_file: ScoreFile | None = None
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparisonRequest:
     """What `recmill compare` asks for."""
 
     first: EvalModel
@@ -135,12 +135,15 @@ class Evaluator(ABC):
     """How the models of a family are evaluated."""
 
     purpose: ClassVar[str]
-    """What its models do, as a verb. Only models with the same purpose have metrics in common."""
+    """Either "ranks" or "retrieves". Only models with the same purpose have metrics in common."""
 
     @abstractmethod
     def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest | None) -> EvalResult:
-        """See `trainer.evaluation.evaluate.evaluate`."""
+        """See `trainer.evaluation.evaluate.evaluate`. With no `request`, it runs the batches and measures nothing."""
 
     @abstractmethod
-    def compare(self, comparison: Comparison, data: EvalData) -> dict[str, Any]:
-        """Returns `rows`, `unit`, `metrics` and `slices` of `recmill compare`'s JSON. `metrics` may be empty."""
+    def compare(self, comparison: ComparisonRequest, data: EvalData) -> dict[str, Any]:
+        """Returns `rows`, `unit`, `metrics` and `slices` of `recmill compare`'s JSON. `metrics` may be empty.
+
+        `unit` is the noun for what `rows` counts: "row" or "user".
+        """

@@ -15,6 +15,7 @@ from trainer.config.stored_columns import sample_weights
 from trainer.config.tasks import Task, Tasks
 
 LARGEST_LOGIT = 30
+"""Bounds the search for the best constant logit."""
 SMALLEST_MSE = 1e-30
 
 

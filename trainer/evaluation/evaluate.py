@@ -9,7 +9,8 @@ from trainer.evaluation.result import EvalResult
 def evaluate(model: EvalModel, data: EvalData, metrics: MetricRequest | None) -> EvalResult:
     """Scores the rows, and returns the model's metrics on them.
 
-        evaluate(EvalModel.of(scorer), EvalData(pipeline, manifests, [Segment(day)]), MetricRequest()).metrics["auc"]
+        data = EvalData(pipeline, manifests, [Segment(day)])
+        evaluate(EvalModel.from_scorer(scorer), data, MetricRequest()).metrics["auc"]
 
     With `metrics` None, it runs the model on the same batches and returns an empty result. In training, every rank but
     rank 0 calls it that way, since each rank holds a part of the tables.

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from features.io.user_tables import with_scores
 from features.store.manifest import ROW_ID, TIME_COLUMN
 from trainer.config.tasks import Task, Tasks
-from trainer.evaluation.base import Comparison, EvalData, EvalModel, Evaluator, MetricRequest
+from trainer.evaluation.base import ComparisonRequest, EvalData, EvalModel, Evaluator, MetricRequest
 from trainer.evaluation.baselines import ConstantBaselines
 from trainer.evaluation.ranking_comparison import compare_rankers
 from trainer.evaluation.result import DayScore, EvalResult
@@ -33,7 +33,7 @@ class RankingEvaluator(Evaluator):
 
         metrics = TaskMetrics(tasks, request.columns)
         columns = metrics.columns
-        baselines = ConstantBaselines(tasks, data.pipeline.weight_column) if request.baseline else None
+        baselines = ConstantBaselines(tasks, data.pipeline.weight_column) if request.with_baseline else None
         if baselines:
             columns += baselines.columns
         if request.score_file:
@@ -56,7 +56,7 @@ class RankingEvaluator(Evaluator):
                 days[segments[0].day] = day_auc.result()
         return replace(metrics.result(), days=days, constants=baselines.result() if baselines else {})
 
-    def compare(self, comparison: Comparison, data: EvalData) -> dict[str, Any]:
+    def compare(self, comparison: ComparisonRequest, data: EvalData) -> dict[str, Any]:
         return compare_rankers(comparison, data)
 
 

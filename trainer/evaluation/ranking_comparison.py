@@ -14,7 +14,7 @@ from trainer.config.stored_columns import NO_GROUP, group_keys, stored_column
 from trainer.config.tasks import Task
 from trainer.data.read_plan import concatenate
 from trainer.data.splits import uniform_by_row_id
-from trainer.evaluation.base import Comparison, EvalData, EvalModel
+from trainer.evaluation.base import ComparisonRequest, EvalData, EvalModel
 from trainer.evaluation.paired_difference import Measure, auc_measure, difference, mean_measure
 from trainer.evaluation.task_metrics import MAX_SLICE_VALUES, split_by_slice
 from trainer.metrics.non_binary import class_log_losses
@@ -34,7 +34,7 @@ class _ScoredTask:
     second_logits: np.ndarray
 
 
-def compare_rankers(comparison: Comparison, data: EvalData) -> dict[str, Any]:
+def compare_rankers(comparison: ComparisonRequest, data: EvalData) -> dict[str, Any]:
     """See `Evaluator.compare`."""
     pipeline, first, second = data.pipeline, comparison.first, comparison.second
     # A slice's words come from a fitted vocabulary, so take the model that has the most of the slices.

@@ -39,9 +39,9 @@ class EvalResult:
     main_metrics: Mapping[str, tuple[str, float | None]] = field(default_factory=dict)
     """For each task, the main one first: the metric that it is judged by, and that metric's value."""
     constants: Mapping[str, ConstantBaseline] = field(default_factory=dict)
-    """For `MetricRequest.baseline`: a ranker's loss against a constant's, by task."""
+    """For `MetricRequest.with_baseline`: a ranker's loss against a constant's, by task."""
     popularity: PopularityBaseline | None = None
-    """For `MetricRequest.baseline`: a retrieval model's recall against that of popular items."""
+    """For `MetricRequest.with_baseline`: a retrieval model's recall against that of popular items."""
     queries: Mapping[int, np.ndarray] = field(default_factory=dict)
     """For `MetricRequest.by_query`: each query's `QUERY_METRICS` at the first k, by the id of its row."""
 

@@ -19,7 +19,7 @@ from features.zch.counts import find_in_sorted
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.segments import Segment
-from trainer.evaluation.base import Comparison, EvalData, EvalModel, Evaluator, MetricRequest
+from trainer.evaluation.base import ComparisonRequest, EvalData, EvalModel, Evaluator, MetricRequest
 from trainer.evaluation.baselines import PopularityBaseline
 from trainer.evaluation.paired_difference import difference, mean_measure
 from trainer.evaluation.result import EvalResult
@@ -54,7 +54,7 @@ class RetrievalEvaluator(Evaluator):
         task = data.pipeline.possible_tasks.main
         return replace(result, main_metrics={task.name: (task.main_metric, result.metrics.get(task.main_metric))})
 
-    def compare(self, comparison: Comparison, data: EvalData) -> dict[str, Any]:
+    def compare(self, comparison: ComparisonRequest, data: EvalData) -> dict[str, Any]:
         if comparison.slices:
             raise RecmillError("--slice does not apply to models that retrieve.")
         request = MetricRequest(by_query=True)
@@ -89,7 +89,7 @@ class RetrievalEvaluator(Evaluator):
         user_batches = _user_batches(queries, model, dataset, segments)
         if request is None:
             for _, users in user_batches:
-                model.tower_vectors("user", users)
+                model.compute_tower_vectors("user", users)
             return EvalResult({}, 0)
 
         searcher = self._searcher(towers.model, catalogue, items)
@@ -103,7 +103,9 @@ class RetrievalEvaluator(Evaluator):
         baselines = [TopKMetrics(spec.k, len(catalogue)) for _ in rankings]
         for query_indices, users in user_batches:
             excluded = [seen_by_query[query] for query in query_indices]
-            answers = [indices for indices, _ in searcher.top_k(model.tower_vectors("user", users), max_k, excluded)]
+            answers = [
+                indices for indices, _ in searcher.top_k(model.compute_tower_vectors("user", users), max_k, excluded)
+            ]
             for query, retrieved, seen_items in zip(query_indices, answers, excluded, strict=True):
                 relevant = catalogue.indices_of(queries.relevant_items[query])
                 relevant = relevant[~fast_isin(relevant, seen_items)]
@@ -117,7 +119,7 @@ class RetrievalEvaluator(Evaluator):
                 request.score_file.add(_answer_table(queries.row_ids[query_indices], answers, catalogue))
 
         popularity = None
-        if request.baseline and metrics.recalls:
+        if request.with_baseline and metrics.recalls:
             best_recalls = max((baseline.recalls for baseline in baselines), key=sum)
             popularity = PopularityBaseline.of(np.array(metrics.recalls), np.array(best_recalls))
         return EvalResult(_with_popular(metrics, baselines), queries.row_count, popularity=popularity, queries=by_query)
@@ -134,7 +136,9 @@ class TreeEvaluator(RetrievalEvaluator):
 
 def item_vectors(model: EvalModel, catalogue: Catalogue) -> Tensor:
     """Returns the vectors of the catalogue's items: [items, dim]."""
-    return model.tower_vectors("item", _towers(model).read_side("item", catalogue.stored, model.maps, len(catalogue)))
+    return model.compute_tower_vectors(
+        "item", _towers(model).read_side("item", catalogue.stored, model.maps, len(catalogue))
+    )
 
 
 def item_leaves(module: TDM, catalogue: Catalogue, vectors: Tensor) -> np.ndarray:

@@ -8,11 +8,11 @@ import torch
 
 from features.runtime.errors import RecmillError
 from trainer.batch.input_layout import MAX_SCORING_ROWS
-from trainer.models.base import ModelWithEncoder, RankingModel
+from trainer.models.base import DenseModel, ModelWithEncoder
 from trainer.serving.weights.dense import DENSE_PROGRAM_FILE
 
 
-def export_dense_program(model: RankingModel, compiled: bool) -> bytes:
+def export_dense_program(model: DenseModel, compiled: bool) -> bytes:
     """Returns the content of the program's file, for CPU batches of any size. `compiled` asks for native code."""
     layout = model.front.layout
     example = torch.zeros(64, len(layout.row_slot_names), model.table_dim), torch.zeros(64, layout.number_count)

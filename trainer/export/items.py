@@ -48,7 +48,7 @@ class RetrievalExporter(Exporter):
 
     def extra_files(self, export: Export, source: ExportSource) -> Iterator[tuple[str, bytes]]:
         day = source.state_manifest.day
-        model = EvalModel.of(Scorer(export))
+        model = EvalModel.from_scorer(Scorer(export))
         dataset = RetrievalDataset(source.pipeline, source.manifests, export.features, export.record.label)
         # All of the catalogue's features are built, as a ranker may need columns that no tower reads.
         names = dataset.catalogues.spec.feature_names(export.features)

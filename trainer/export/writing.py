@@ -20,14 +20,14 @@ from trainer.export.exporter import exporter_for
 from trainer.export.source import ExportSource
 from trainer.export.state_files import state_files, state_fingerprint
 from trainer.export.tables import encode_rows, piece_starts, recut_dense, recut_sparse
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.planning.plan import new_model
 from trainer.serving.stored.export import DenseProgram, Export, ExportFiles, ExportRecord, StateClock, piece_file
 from trainer.serving.stored.row_format import RowFormat
 from trainer.serving.weights.dense import DENSE_PROGRAM_FILE, DENSE_WEIGHTS_FILE, program_target
 
 
-def trained_model(source: ExportSource) -> RankingModel:
+def trained_model(source: ExportSource) -> DenseModel:
     """Returns the dense model with the checkpoint's weights, in eval mode."""
     model = new_model(source.pipeline)
     model.load_state_dict(read_tensors(source.folder, "dense"))

@@ -51,7 +51,7 @@ class ModelFamily:
     exporter: str
     """A `trainer.export.exporter.Exporter`."""
     scorer: str
-    """A `trainer.serving.scorer.Scorer`."""
+    """The dotted name of a `trainer.serving.scorer.Scorer` class."""
 
     @property
     def reads_timelines(self) -> bool:

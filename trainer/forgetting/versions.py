@@ -24,6 +24,7 @@ from trainer.tracking.registry import FORGOTTEN, Registry, Version
 from trainer.tracking.run import tracked_run
 
 INHERITED_TAGS = ("checkpoint", "holdout", "holdout_to", "precision", "dense")
+"""The MLflow tags that a cleaned version copies from the version that it replaces."""
 
 
 def is_clean(version: Version, suppression: SuppressionList) -> bool:

@@ -63,10 +63,12 @@ def judge_challenger(
     data = EvalData(pipeline, manifests, segments)
     columns = pipeline.gate_columns(new_export.features)
     try:
-        new = evaluate(EvalModel.of(Scorer(new_export)), data, MetricRequest(columns, by_day=True, baseline=True))
+        new = evaluate(
+            EvalModel.from_scorer(Scorer(new_export)), data, MetricRequest(columns, by_day=True, with_baseline=True)
+        )
         old = None
         if old_export:
-            old = evaluate(EvalModel.of(Scorer(old_export)), data, MetricRequest(columns, by_day=True))
+            old = evaluate(EvalModel.from_scorer(Scorer(old_export)), data, MetricRequest(columns, by_day=True))
     except CatalogueMismatch:
         return GateDecision(
             False, "the store's catalogue no longer has what both versions read, so it cannot be judged"

@@ -7,12 +7,12 @@ from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.store import Store
 from features.store.suppression import SuppressionList
-from features.store.verdicts import VerdictLog, describe_hold
+from features.store.verdicts import VerdictLog, describe_blocking_day
 from trainer.config.pipeline import Pipeline
 from trainer.forgetting.versions import is_clean
 from trainer.gate.challenger_eval import GateDecision, judge_challenger
 from trainer.gate.champions import ROLLED_BACK, set_champion
-from trainer.gate.rules import weak_tasks
+from trainer.gate.rules import weak_task_warnings
 from trainer.tracking.registry import Registry, Version
 
 
@@ -48,7 +48,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
             champion = set_champion(pipeline, challenger)
             say(f"Version {champion.number} is now the champion: {decision.reason}.")
             if decision.challenger:
-                for weakness in weak_tasks(decision.challenger):
+                for weakness in weak_task_warnings(decision.challenger):
                     warn(f"{weakness}.")
         else:
             refusal = f"was not promoted: {decision.reason}."
@@ -62,7 +62,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
         say(f"Version {champion.number} is now the champion.")
     broken_days, _ = verdicts.bad_days(store.manifests())
     if broken_days:
-        alerts.append(describe_hold(broken_days))
+        alerts.append(describe_blocking_day(broken_days))
         warn(alerts[-1])
     return {
         "version": challenger and challenger.number,

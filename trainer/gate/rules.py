@@ -15,6 +15,7 @@ from trainer.metrics.top_k import is_top_k
 SIGMAS = 3
 """How many standard errors make a difference clear."""
 MIN_LOG_LIKELIHOOD_RATIO = SIGMAS**2 / 2
+"""The log-likelihood ratio that corresponds to `SIGMAS` standard deviations."""
 RARE_ROWS = 30
 """A task after the first is not judged if it has fewer rows outside its most common label."""
 MAX_LOSS_RATIO = 1.25
@@ -85,7 +86,7 @@ def changed_score(challenger: Mapping[str, str], champion: Mapping[str, str]) ->
     return None
 
 
-def weak_tasks(challenger: EvalResult) -> list[str]:
+def weak_task_warnings(challenger: EvalResult) -> list[str]:
     """Returns a warning for each task after the first whose scores are no better than a constant."""
     return [
         f"task {task} does not beat a constant score: {_describe_losses(baseline)}"

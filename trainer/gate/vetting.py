@@ -102,4 +102,6 @@ def _check_with_champion(
 def _evaluate_by_day(
     pipeline: Pipeline, export: Export, manifests: Mapping[date, Manifest], segments: Sequence[Segment]
 ) -> EvalResult:
-    return evaluate(EvalModel.of(Scorer(export)), EvalData(pipeline, manifests, segments), MetricRequest(by_day=True))
+    return evaluate(
+        EvalModel.from_scorer(Scorer(export)), EvalData(pipeline, manifests, segments), MetricRequest(by_day=True)
+    )

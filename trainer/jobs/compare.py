@@ -15,7 +15,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, unseen_segments, without_trained_rows
 from trainer.config.tasks import Task
 from trainer.data.holdout import days_with_rows
-from trainer.evaluation.base import Comparison, EvalData, EvalModel
+from trainer.evaluation.base import ComparisonRequest, EvalData, EvalModel
 from trainer.evaluation.evaluate import evaluator_for
 from trainer.export.source import missing_for_scoring
 from trainer.serving.scorer import Scorer
@@ -28,7 +28,7 @@ def compare(
     store = Store(pipeline.data.store)
     manifests = store.manifests()
     segments = _unseen_by_both(pipeline, store, manifests, models, days)
-    first, second = (EvalModel.of(scorer) for scorer in models.values())
+    first, second = (EvalModel.from_scorer(scorer) for scorer in models.values())
     evaluator = evaluator_for(first)
     if evaluator.purpose != evaluator_for(second).purpose:
         raise RecmillError("One of these models retrieves and the other ranks, so they have no metric in common.")
@@ -40,7 +40,7 @@ def compare(
         raise RecmillError(f"They predict different things: {first_targets}; and {second_targets}.")
 
     say(f"Scoring both on {describe_days([segment.day for segment in segments])}.")
-    comparison = Comparison(first, second, task_pairs, slices, group)
+    comparison = ComparisonRequest(first, second, task_pairs, slices, group)
     result = evaluator.compare(comparison, EvalData(pipeline, manifests, segments))
     if not result["metrics"]:
         raise RecmillError("None of the rows that are new to both has a label to judge by. Build more days.")

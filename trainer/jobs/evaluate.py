@@ -42,7 +42,7 @@ def evaluate_command(pipeline: Pipeline, days: Days, checkpoint: str | None, mod
     scored_days = [segment.day for segment in segments]
     say(f"Scoring {name} on {describe_days(scored_days)}.")
     request = MetricRequest(pipeline.metric_columns_for(scorer.features))
-    result = evaluate(EvalModel.of(scorer), EvalData(pipeline, manifests, segments), request).as_json()
+    result = evaluate(EvalModel.from_scorer(scorer), EvalData(pipeline, manifests, segments), request).as_json()
     return result | {"model": name, "days": list(map(str, scored_days)), "trained_days": list(map(str, trained_days))}
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from features.columns.days import Days
 from features.runtime.console import say
 from trainer.config.pipeline import Pipeline
-from trainer.data.holdout import TooEarly
+from trainer.data.holdout import NothingToTrainOn
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.rendezvous import Rendezvous
 from trainer.gate.vetting import vet_days
@@ -47,7 +47,7 @@ def _plan(pipeline: Pipeline, days: Days, start_options: StartOptions) -> Traini
         return plan_training(
             pipeline, days, start_options, partial(vet_days, pipeline) if start_options.vetted else None
         )
-    except TooEarly as reason:
+    except NothingToTrainOn as reason:
         if not start_options.scheduled:
             raise
         say(f"There is nothing to train on yet. {reason}")

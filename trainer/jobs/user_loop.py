@@ -28,6 +28,7 @@ from trainer.embeddings.table import RowMap
 from trainer.planning.plan import as_stored
 
 READ_SETTINGS = ("batch_size", "batch_cost", "shuffle", "shuffle_days", "epochs", "seed", "sample_weight")
+"""The `train:` settings that `recmill.read` accepts as keywords."""
 
 
 class Batches(Iterator[TensorBatch]):

@@ -11,6 +11,7 @@ from features.runtime.errors import RecmillError
 from trainer.config.pipeline import Pipeline
 
 FULL_SIZE = {"train_samples": 2_290_835_423, "eval_samples": 2_058_204, "max_sequence_length": 4096}
+"""The sizes of MLPerf's full benchmark."""
 TARGET_AUC = 0.75
 MLPERF_NAMES = {"adam": "Adam", "rowwise_adagrad": "RowWiseAdagrad", "bf16": "bfloat16"}
 

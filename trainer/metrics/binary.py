@@ -8,6 +8,7 @@ from trainer.metrics.registry import Metric, ScoredRows, register_metric
 
 MAX_BINS = 2**21
 SLICE_BINS = 2**16
+"""The bin limit for one value of a slice. It is lower than `MAX_BINS`, as there are many such values."""
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from features.columns.arrays import split_by_group
 RECORD = np.dtype([("group", np.int64), ("target", np.float64), ("score", np.float32)])
 MAX_ROWS_IN_MEMORY = 2**22
 SPILL_FILES = 256
+"""How many files the rows are divided among, by group, when they do not fit in memory."""
 
 
 def to_records(groups: np.ndarray | int, targets: np.ndarray, scores: np.ndarray) -> np.ndarray:

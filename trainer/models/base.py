@@ -33,11 +33,10 @@ class TaskLosses(Protocol):
         """Returns [tasks]: the squared distance of `outputs` from `others`, both [batch, outputs], summed over rows."""
 
 
-class RankingModel(nn.Module):
-    """The dense part of a model, which scores rows. The tables are outside it: sharded in training, plain in scoring.
+class DenseModel(nn.Module):
+    """The base class of every model. The embedding tables are outside it: sharded in training, plain in scoring.
 
-    A subclass lists its options in `Config`, makes its layers in `__init__`, and defines `forward`. Retrieval models
-    derive from this too, as they also give a score for any row.
+    A subclass lists its options in `Config`, makes its layers in `__init__`, and defines `forward`, which scores rows.
     """
 
     class Config(Section):
@@ -105,7 +104,7 @@ class RankingModel(nn.Module):
 class ModelWithEncoder(nn.Module):
     """Runs a model's `InputEncoder` and then the model, as scoring and exports do."""
 
-    def __init__(self, model: RankingModel) -> None:
+    def __init__(self, model: DenseModel) -> None:
         super().__init__()
         self.model = model
 

@@ -9,13 +9,13 @@ from trainer.config.sections.model import ModelSpec
 from trainer.config.sequences import features_for_model, resolve_features
 from trainer.config.tasks import Tasks
 from trainer.families.registry import MODEL_CLASSES
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.custom_model import CustomModel
 from trainer.models.inputs import ModelInputs
 from trainer.models.layers.input_encoder import InputEncoder
 
 
-def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path | None = None) -> RankingModel:
+def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path | None = None) -> DenseModel:
     """Returns a model with new random weights, and with its `front` and `table_dim` set.
 
     `file` is the pipeline file, which errors name. It is None for an export, whose model has been checked already.
@@ -26,7 +26,7 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
             "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."
         )
     error_prefix = f"{file.name}: " if file else ""
-    model_class: type[RankingModel] = CustomModel if spec.code else pkgutil.resolve_name(MODEL_CLASSES[spec.type])
+    model_class: type[DenseModel] = CustomModel if spec.code else pkgutil.resolve_name(MODEL_CLASSES[spec.type])
     if not spec.code:
         _check_option_names(spec, model_class, error_prefix)
     config = model_class.Config.parse(spec.options, file, under="model")
@@ -48,7 +48,7 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
     return model
 
 
-def _check_option_names(spec: ModelSpec, model_class: type[RankingModel], error_prefix: str) -> None:
+def _check_option_names(spec: ModelSpec, model_class: type[DenseModel], error_prefix: str) -> None:
     """Rejects unknown options before `Config.parse` does, so that the hint can also suggest a key of `ModelSpec`."""
     known = [*model_class.Config.model_fields, *(key for key in ModelSpec.model_fields if key != "code")]
     for key in spec.options:

@@ -13,11 +13,11 @@ from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import Section
 from features.runtime.user_code import load_user_module, user_module_name
 from trainer.config.sections.model import ModelSpec
-from trainer.models.base import EmbeddingDim, RankingModel
+from trainer.models.base import DenseModel, EmbeddingDim
 from trainer.models.inputs import ModelInputs
 
 
-class CustomModel(RankingModel):
+class CustomModel(DenseModel):
     """The model for `type: file.py:Class`. Options other than `embedding_dim` go to that class's constructor."""
 
     class Config(Section):

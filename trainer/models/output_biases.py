@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 
 PROBE_ROWS = 8
+"""The number of random rows that the model is run on to find its output biases."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _OutputRecorder:
 
 
 @torch.enable_grad()
-def find_output_biases(model: RankingModel, device: torch.device) -> list[OutputBias]:
+def find_output_biases(model: DenseModel, device: torch.device) -> list[OutputBias]:
     """Returns a bias for each trained output that has one. If an output has several, the last parameter is chosen."""
     generator = torch.Generator().manual_seed(0)
     embeddings = torch.rand(PROBE_ROWS, len(model.front.field_names), model.table_dim, generator=generator)

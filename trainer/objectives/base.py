@@ -18,7 +18,7 @@ from trainer.data.batches import RowBatch
 from trainer.data.dataset import StoreDataset
 from trainer.embeddings.model_tables import ModelTables
 from trainer.embeddings.penalty import default_l2
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.serving.retrieval.towers import TowerName
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,7 +57,7 @@ class Objective(ABC, Generic[Batch]):
     statistics_size = 0
     """The length of `StepSums.statistics`: values that the objective needs summed over the ranks at each step."""
 
-    def __init__(self, pipeline: Pipeline, model: RankingModel, tables: ModelTables) -> None:
+    def __init__(self, pipeline: Pipeline, model: DenseModel, tables: ModelTables) -> None:
         self.settings = pipeline.train
         self.weight_column = pipeline.weight_column
         self.model = model
@@ -108,7 +108,7 @@ class Objective(ABC, Generic[Batch]):
         raise NotImplementedError
 
     def tower_vectors(self, tower: TowerName, inputs: FeatureBatch) -> Tensor:
-        """Returns a retrieval model's `EvalModel.tower_vectors`, in fp32. Every rank gets all rows."""
+        """Returns a retrieval model's `EvalModel.compute_tower_vectors`, in fp32. Every rank gets all rows."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Tensor]:

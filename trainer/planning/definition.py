@@ -14,11 +14,11 @@ from features.store.store import Store
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.config.pipeline import Pipeline
 from trainer.config.sequences import features_for_model
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.building import build_model
 
 
-def new_model(pipeline: Pipeline) -> RankingModel:
+def new_model(pipeline: Pipeline) -> DenseModel:
     """Returns the dense model with its initial weights, which depend on `train.seed` alone."""
     with torch.random.fork_rng([]):
         torch.manual_seed(pipeline.train.seed)

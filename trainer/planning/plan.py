@@ -23,7 +23,7 @@ from trainer.config.segments import Segment, TrainingPhase, without_trained_rows
 from trainer.data.dataset import dataset_class
 from trainer.data.phases import plan_phases, read_order
 from trainer.planning.definition import as_stored, definition_of, new_model, require_continuity
-from trainer.planning.rows import RowChooser, Vet
+from trainer.planning.rows import QualityCheck, RowChooser
 from trainer.planning.start import StartingPoint, StartOptions, find_starting_point
 
 
@@ -49,6 +49,7 @@ class TrainingPlan:
     last_forget_request: int = 0
     """The number of the newest `recmill forget` request that had finished when the job began."""
     planned_at: float = field(default_factory=time.time)
+    """In seconds since the epoch."""
 
     @property
     def training_segments(self) -> list[Segment]:
@@ -56,7 +57,7 @@ class TrainingPlan:
         return [segment for phase in self.phases for segment in phase.segments]
 
 
-def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Vet | None) -> TrainingPlan:
+def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: QualityCheck | None) -> TrainingPlan:
     """Plans a job over these days of the store, or raises with the reason why there can be none."""
     store, settings = Store(pipeline.data.store), pipeline.train
     last_forget_request = last_finished_request(store.root)

@@ -8,94 +8,110 @@ from features.columns.days import Days, describe_days
 from features.runtime.console import say, warn
 from features.store.manifest import Manifest
 from features.store.store import Store
-from features.store.verdicts import VerdictLog, describe_hold
+from features.store.verdicts import VerdictLog, describe_blocking_day
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, TrainedDay
 from trainer.data.delayed_labels import can_read_together, due_rows, readable_due_rows
-from trainer.data.holdout import Division, TooEarly, divide_by_split, divide_by_time
+from trainer.data.holdout import NothingToTrainOn, TrainAndHoldout, divide_by_split, divide_by_time
 
-Vet = Callable[[Mapping[date, Manifest], VerdictLog, list[Segment], bool], None]
-"""Judges the rows that a job is about to train on, and logs verdicts. The flag is whether the model has trained yet."""
+QualityCheck = Callable[[Mapping[date, Manifest], VerdictLog, list[Segment], bool], None]
+"""Called with (manifests, verdicts, training segments, whether the model has trained yet). Logs verdicts on days."""
 
 
 @dataclass(frozen=True)
 class RowChooser:
-    """Divides the store's days into training and holdout rows. `reached` has the days that training has begun."""
+    """Divides the store's days into training and holdout rows."""
 
     pipeline: Pipeline
     store: Store
     manifests: Mapping[date, Manifest]
     verdicts: VerdictLog
-    reached: Mapping[date, TrainedDay]
+    started_days: Mapping[date, TrainedDay]
+    """The days that the model has already trained on, wholly or partly."""
 
-    def choose(self, days: Days, vet: Vet | None) -> tuple[Division, list[date]]:
+    def choose(self, days: Days, check_quality: QualityCheck | None) -> tuple[TrainAndHoldout, list[date]]:
         """Returns the training and holdout rows, and the broken days that keep the job from going further."""
-        division, blocking_days = self._up_to_first_broken_day(days, vet)
-        if self.pipeline.tasks.due_columns:
+        division, blocking_days = self._up_to_first_broken_day(days, check_quality)
+        if self.pipeline.tasks.due_columns:  # the model has delayed labels
             division = self._with_outcomes_checked(division)
         return division, blocking_days
 
-    def _divide(self, days: Days) -> Division:
-        pipeline, excluded = self.pipeline, self.verdicts.bad_days(self.manifests)[1]
-        usable = {day: manifest for day, manifest in self.manifests.items() if day not in excluded}
+    def _divide(self, days: Days) -> TrainAndHoldout:
+        pipeline = self.pipeline
+        skipped = self.verdicts.bad_days(self.manifests).skipped
+        usable = {day: manifest for day, manifest in self.manifests.items() if day not in skipped}
         if split := pipeline.split:
-            return divide_by_split(usable, days, split, self.reached)
+            return divide_by_split(usable, days, split, self.started_days)
         zone = pipeline.data.source.timezone
-        return divide_by_time(usable, days, pipeline.train.holdout, zone, self.reached, self.store)
+        return divide_by_time(usable, days, pipeline.train.holdout, zone, self.started_days, self.store)
 
-    def _up_to_first_broken_day(self, days: Days, vet: Vet | None) -> tuple[Division, list[date]]:
+    def _up_to_first_broken_day(
+        self, days: Days, check_quality: QualityCheck | None
+    ) -> tuple[TrainAndHoldout, list[date]]:
         division = self._divide(days)
-        if vet:
-            vet(self.manifests, self.verdicts, division.train, bool(self.reached))
-        broken, excluded = self.verdicts.bad_days(self.manifests)
-        if any(segment.day in excluded for segment in division.train):  # vetting has found a declared gap broken
+        if check_quality:
+            check_quality(self.manifests, self.verdicts, division.train, bool(self.started_days))
+        bad = self.verdicts.bad_days(self.manifests)
+        if any(segment.day in bad.skipped for segment in division.train):
+            # The check has just failed a day that is listed in source.gaps. Such days are skipped, so divide again.
             division = self._divide(days)
         if division.train:
-            last_reached = max(self.reached, default=date.min)
-            if skipped := [day for day in excluded if last_reached < day < division.train[-1].day]:
-                say(f"Passing over {describe_days(skipped)}, which is set aside.")
+            last_started_day = max(self.started_days, default=date.min)
+            if newly_skipped := [day for day in bad.skipped if last_started_day < day < division.train[-1].day]:
+                say(f"Passing over {describe_days(newly_skipped)}, which is set aside.")
 
-        blocking = {segment.day: broken[segment.day] for segment in division.train if segment.day in broken}
+        blocking = {segment.day: bad.blocking[segment.day] for segment in division.train if segment.day in bad.blocking}
         if not blocking:
             return division, []
-        last = min(blocking) - timedelta(1)
+        last_usable_day = min(blocking) - timedelta(1)
+        start = days.start
+        if start and start > last_usable_day:  # the first day asked for is broken, so only earlier days are usable
+            start = None
         try:
-            division = self._divide(Days(days.start if days.start and days.start <= last else None, last))
-        except TooEarly:
-            raise TooEarly(describe_hold(blocking)) from None
-        warn(describe_hold(blocking))
+            division = self._divide(Days(start, last_usable_day))
+        except NothingToTrainOn:
+            raise NothingToTrainOn(describe_blocking_day(blocking)) from None
+        warn(describe_blocking_day(blocking))
         return division, list(blocking)
 
-    def _with_outcomes_checked(self, division: Division) -> Division:
+    def _with_outcomes_checked(self, division: TrainAndHoldout) -> TrainAndHoldout:
         """Checks the older rows whose label windows close in each segment, and leaves out those of unusable days.
 
         A day is unusable if it is broken, excluded, or before the model's first day.
         """
         manifests, tasks = self.manifests, self.pipeline.tasks
-        first_day = min([*self.reached, *(segment.day for segment in division.train)])
-        broken, excluded = self.verdicts.bad_days(manifests)
+        first_day = min([*self.started_days, *(segment.day for segment in division.train)])
+        bad = self.verdicts.bad_days(manifests)
 
-        def days_closing_on(segment: Segment) -> list[date]:
-            return [closing.day for closing in due_rows(segment, manifests, tasks.due_columns)]
+        def origin_days_due_in(segment: Segment) -> list[date]:
+            return [rows.day for rows in due_rows(segment, manifests, tasks.due_columns)]
 
         def without_bad_days(segment: Segment) -> Segment:
-            older = [day for day in days_closing_on(segment) if day != segment.day]
-            unusable = tuple(day for day in older if day < first_day or day in excluded or day in broken)
+            older = [day for day in origin_days_due_in(segment) if day != segment.day]
+            unusable = tuple(day for day in older if day < first_day or day in bad.skipped or day in bad.blocking)
             return replace(segment, without=unusable)
 
         train = [without_bad_days(segment) for segment in division.train]
         holdout = [without_bad_days(segment) for segment in division.holdout]
-        windows = [(opened, segment.day) for segment in train for opened in days_closing_on(segment)]
-        if not (windows or self.reached):
-            raise TooEarly(f"No window of {tasks.main.label} has closed before the holdout. Build more days.")
-        if lost := {
+        windows = [(opened, segment.day) for segment in train for opened in origin_days_due_in(segment)]
+        if not (windows or self.started_days):
+            raise NothingToTrainOn(f"No window of {tasks.main.label} has closed before the holdout. Build more days.")
+        unreadable_days = {
             opened for opened, closed in windows if not can_read_together(manifests[opened], manifests[closed])
-        }:
-            warn(f"{describe_days(list(lost))} has expired or was built otherwise, so its outcomes will not be learnt.")
-        if inside := {day for day in excluded for opened, closed in windows if opened < day < closed}:
-            warn(
-                f"{describe_days(list(inside))} is set aside, but its outcomes are in the labels of the days before it."
-            )
+        }
+        if unreadable_days:
+            names = describe_days(list(unreadable_days))
+            warn(f"{names} has expired or was built otherwise, so its outcomes will not be learnt.")
+        skipped_days_inside_windows = {
+            day for day in bad.skipped for opened, closed in windows if opened < day < closed
+        }
+        if skipped_days_inside_windows:
+            names = describe_days(list(skipped_days_inside_windows))
+            warn(f"{names} is set aside, but its outcomes are in the labels of the days before it.")
         for segment in (*train, *holdout):
-            list(readable_due_rows(segment, manifests, tasks.due_columns))  # raises if labels are yet to be filled in
-        return Division(train, holdout)
+            self._require_labels_filled(segment)
+        return TrainAndHoldout(train, holdout)
+
+    def _require_labels_filled(self, segment: Segment) -> None:
+        """Raises if any delayed label of the segment is yet to be filled in. Listing its due rows checks that."""
+        list(readable_due_rows(segment, self.manifests, self.pipeline.tasks.due_columns))

@@ -27,6 +27,7 @@ class Queries:
     row_ids: np.ndarray
     """[queries], ascending: the ids of those first rows."""
     users: np.ndarray
+    """[queries]: the key of each query's user."""
     relevant_items: list[np.ndarray]
     """For each query, the keys of all the items that its user chose."""
     row_count: int

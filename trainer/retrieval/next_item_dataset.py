@@ -40,7 +40,7 @@ class Runs:
 
         (timeline,) = stored.features.timelines.values()
         spans = self.inputs.timelines[timeline.name]
-        users = rows.extras[timeline.columns[0]].fill_null(-1).to_numpy()
+        users = rows.extras[timeline.pointer_columns[0]].fill_null(-1).to_numpy()
         self.row_order = np.lexsort((spans.row_times, spans.stops, users))
         spans, users = spans[self.row_order], users[self.row_order]
         max_rows = timeline_clock(stored.features, timeline).length + 1

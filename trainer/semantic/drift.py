@@ -12,7 +12,9 @@ from trainer.semantic.inputs import ItemVectors
 from trainer.semantic.quantizer import QuantizedVectors
 
 MIN_KNOWN_ITEMS = 20
+"""The fewest items with codes that are needed to tell whether the vectors have moved."""
 OUTLIER_ERROR_RATIO = 2
+"""New items are outliers if their quantization error exceeds this many times that of known items, plus a margin."""
 OUTLIER_ERROR_MARGIN = 0.05
 """Warn if the new items' error after the first level exceeds the ratio times the known items' error, plus this."""
 REFIT_ADVICE = "add --refit, which changes every item's codes"

@@ -27,7 +27,7 @@ from trainer.semantic.inputs import ItemVectors, read_items
 from trainer.semantic.report import codebook_report
 
 
-def code_items(
+def assign_codes(
     pipeline: Pipeline,
     output: str | None = None,
     vectors: str | None = None,

@@ -46,6 +46,7 @@ class VectorScaler:
     """Centres vectors and scales them to variance 1. All dimensions share one scale, which keeps the geometry."""
 
     normalize: bool
+    """Whether vectors are first scaled to unit length."""
     mean: np.ndarray
     deviation: float
 

@@ -12,6 +12,8 @@ def codebook_report(assignment: CodeAssignment, errors: np.ndarray) -> dict[str,
     """The measures that docs/semantic-ids.md lists. Use and collisions are counted before any reassignment.
 
     `errors` are the `QuantizedVectors.errors` of this run's vectors, which may cover only some of the items.
+
+    In the result, `used` is the share of codes in use, and `largest_bucket` the most items that share all their codes.
     """
     total_errors = errors.sum(axis=0, dtype=np.float64)
     item_count = len(assignment.ids)

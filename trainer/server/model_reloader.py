@@ -27,6 +27,7 @@ class _Backoff:
     """Doubles the pause between attempts to load a target that keeps failing. Any other target is tried at once."""
 
     first_pause: float
+    """In seconds, as is `pause`."""
     failed_target: str | None = None
     problem: str | None = None
     pause: float = 0

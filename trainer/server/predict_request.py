@@ -107,7 +107,7 @@ def _move_overridden_to_rows(context: dict[str, list[Any]], fields: dict[str, li
 def _first_bad_row(score: Callable[[slice], object], row_count: int, error: Exception) -> tuple[int, Exception]:
     """Returns the first row at fault, and its error. If `error` names no rows, the row is found by bisection."""
     if isinstance(error, BadValues):
-        return int(error.rows[0]), error
+        return int(error.bad_row_indices[0]), error
     start, stop = 0, row_count
     while stop - start > 1:
         middle = (start + stop) // 2

@@ -1,4 +1,4 @@
-"""Opens an export as the class for its kind of model. From then on, that class decides what the model can do."""
+"""Opens an export as a `Scorer`, or as a `Recommender` if it is a retrieval model."""
 
 import pkgutil
 
@@ -16,11 +16,14 @@ def scorer_class(export: Export) -> type[Scorer]:
 
 def open_scorer(export: Export, sharder: TableSharder | None = None) -> Scorer:
     """Returns a `Recommender` for a retrieval model and a `Scorer` for any other, ready for raw rows."""
-    return scorer_class(export)(export, sharder).load_inputs()
+    return scorer_class(export)(export, sharder).preload_side_data()
 
 
 def open_recommender(export: Export, sharder: TableSharder | None = None) -> Recommender:
-    """Returns a retrieval model. For any other it raises `NotARetrievalModel`, before loading its tables."""
+    """Returns a retrieval model. For any other it raises `NotARetrievalModel`, before loading its tables.
+
+    Unlike `open_scorer`, it leaves the side tables and the state to be read at their first use.
+    """
     model_class = scorer_class(export)
     if not issubclass(model_class, Recommender):
         raise not_a_retrieval_model(export)

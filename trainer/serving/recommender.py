@@ -193,7 +193,7 @@ class Recommender(Scorer):
             except MissingColumn as missing:
                 raise missing.with_suggestion(map(str, rows[row_indices[0]])) from None
             except BadValues as error:
-                raise error.among(row_indices, len(rows)) from None
+                raise error.in_parent_table(row_indices, len(rows)) from None
             results.update(zip(row_indices.tolist(), ranked, strict=True))
         return [results[row] for row in range(len(rows))]
 

@@ -63,7 +63,7 @@ class Reranker:
             except MissingColumn as missing:
                 raise MissingColumn(missing.name, f"the ranker's {missing.needed_by}", missing.fix) from None
             except BadValues as error:
-                bad_users = np.unique(pair_users[pairs][error.rows])
+                bad_users = np.unique(pair_users[pairs][error.bad_row_indices])
                 raise BadValues(
                     error.subject, error.problem, bad_users, len(lengths), error.example, error.fix
                 ) from None

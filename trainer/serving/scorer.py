@@ -78,7 +78,7 @@ class Scorer:
         """The featurizer, loaded on first use. The gate and the stream never use it, so a damaged state spares them."""
         return RowFeaturizer(self.export, self.state)
 
-    def load_inputs(self) -> Self:
+    def preload_side_data(self) -> Self:
         """Reads the side tables and the state now, before a later refresh can remove their files."""
         _ = self.inputs
         return self
@@ -127,7 +127,7 @@ class Scorer:
                     FeatureBatch.from_columns(computed, self.features, self.maps, len(row_indices))
                 )
             except BadValues as error:
-                raise error.among(row_indices, row_count) from None
+                raise error.in_parent_table(row_indices, row_count) from None
         return outputs
 
     def score_columns(self, batch: FeatureBatch) -> pa.Table:

@@ -14,6 +14,7 @@ TABLE_ALIGNMENT = 128  # fbgemm begins each table on a cache line
 BUCKETS_WITHOUT_ZCH = 1024
 """A table without a ZCH map may be cut anywhere. It is planned as up to this many equal runs of rows."""
 SMALL_TABLE_BYTES = 16 * 2**20
+"""The largest size at which a table can count as small, for placement."""
 SMALL_TABLE_SHARE = 0.05
 """A table is not split if it is smaller than both this size and this share of all tables' bytes."""
 

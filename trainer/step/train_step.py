@@ -20,7 +20,7 @@ from trainer.embeddings.model_tables import ModelTables
 from trainer.embeddings.placement.plan import TablePlan
 from trainer.embeddings.storage.shards import all_finite
 from trainer.evaluation.base import EvalModel
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.objectives.base import Objective, StepSums, TrainBatch
 from trainer.step.optimizers import DenseOptimizers
 
@@ -48,7 +48,7 @@ class TrainStep:
     def __init__(
         self,
         pipeline: Pipeline,
-        model: RankingModel,
+        model: DenseModel,
         plan: TablePlan,
         ranks: Ranks,
         shard_stores: ShardStores | None = None,

@@ -44,7 +44,7 @@ class StreamProgress(Versioned):
     """The days whose events it has trained on."""
     counts: dict[str, int] = Field(dict.fromkeys(COUNT_NAMES, 0))
     past: dict[str, tuple[int, int]] = Field({})
-    """For each point-in-time feature, how many of its events are settled, and its horizon."""
+    """For each point-in-time feature, how many of its events are merged, and its watermark."""
     forgotten: int = 0
     """The number of the newest request to forget ids at the time when the stream began."""
     last_times: list[int] = Field([])

@@ -141,7 +141,7 @@ def _split_ids(array: pa.Array, rules: IdColumn) -> Ragged:
     cells = cells.with_values(as_text(values)).drop_null()
     for separator in (*rules.separators, DEFAULT_SEPARATOR):
         parts = Ragged.of(pc.split_pattern(cells.values, separator))
-        cells = Ragged(parts.values, np.diff(parts.offsets[cells.offsets]), listed=True)
+        cells = Ragged(parts.values, np.diff(parts.offsets[cells.offsets]), is_list_column=True)
     return cells
 
 

@@ -85,7 +85,7 @@ class InputTable:
 
     def locate_error(self, joined: Column, error: BadValues) -> str:
         """Returns the message for an error in a column joined from this side table, with its file and line here."""
-        bad = joined.with_values(joined.array.take(error.rows))
+        bad = joined.with_values(joined.array.take(error.bad_row_indices))
         newest_first = sorted(self.files, key=lambda file: file.day or date.min, reverse=True)
         if not pa.types.is_nested(Ragged.leaves(bad.array).values.type):  # only text and numbers can be compared
             bad_texts = bad.text(",")
@@ -126,7 +126,7 @@ def _cast(array: pa.Array, target: pa.DataType) -> pa.Array:
         return pa.nulls(len(array), target)
     if is_list(target):
         cells = Column("", array).cells()
-        return Ragged(_cast(cells.values, target.value_type), cells.lengths, listed=True).to_arrow()
+        return Ragged(_cast(cells.values, target.value_type), cells.lengths, is_list_column=True).to_arrow()
     if target == pa.string():
         return as_text(array)
     return array.cast(target, safe=not pa.types.is_timestamp(array.type))

@@ -15,6 +15,7 @@ from features.io.formats.base import ReadOptions
 
 DELIMITERS = (",", "\t", ";", "|", "::")
 MAX_HEADER_LINE = 30
+"""How many of a file's first lines are searched for its header."""
 
 
 @dataclass(frozen=True)

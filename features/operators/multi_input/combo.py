@@ -44,4 +44,4 @@ class ComboFeature(Feature):
             parts.insert(0, factor.values.take(factor.offsets[row_indices] + digits))
         # A vocabulary is written by people, so its words are joined readably. Ids for hashing are joined unambiguously.
         joined = pc.binary_join_element_wise(*parts, "_") if self.has_vocabulary else join_length_prefixed(parts)
-        return inputs[0].with_values(Ragged(joined, lengths, any(factor.listed for factor in factors)))
+        return inputs[0].with_values(Ragged(joined, lengths, any(factor.is_list_column for factor in factors)))

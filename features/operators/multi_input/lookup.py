@@ -39,4 +39,4 @@ class LookupFeature(Feature):
             values.refuse_rows(~np.isin(numbers.lengths, (0, dim)), f"do not hold {dim} numbers", "Check value_dim.")
         vectors = numbers.values.to_numpy().reshape(-1, dim)
         reduced = reduce_rows(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
-        return maps.with_values(Ragged(pa.array(reduced.ravel()), np.full(len(hits), dim), listed=dim > 1))
+        return maps.with_values(Ragged(pa.array(reduced.ravel()), np.full(len(hits), dim), is_list_column=dim > 1))

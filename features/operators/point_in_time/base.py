@@ -38,7 +38,7 @@ class PointInTimeFeature(Feature):
     """The number of parts that the keys are split into, one for each Spark task."""
 
     varies_with_time = True
-    longest_chain: ClassVar[int | None] = None
+    days_between_snapshots: ClassVar[int | None] = None
     """The days between two snapshots of its stored state, or None for the store's default."""
     accepts_outcome_input: ClassVar[bool] = False
     """Whether `input` may be an outcome, whose values are added up as they arrive."""

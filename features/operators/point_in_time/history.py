@@ -68,7 +68,7 @@ class HistoryFeature(PointInTimeFeature):
     def aggregate(self, events: pa.Table, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
         lengths = np.minimum(stops - starts, self.length)
         latest = concat_ranges(stops - lengths, lengths)
-        return Ragged(events["value"].take(latest).combine_chunks(), lengths, listed=True).to_arrow()
+        return Ragged(events["value"].take(latest).combine_chunks(), lengths, is_list_column=True).to_arrow()
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:
         keys = events["key"].to_numpy()

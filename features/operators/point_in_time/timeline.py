@@ -19,9 +19,13 @@ from features.operators.point_in_time.history import HistoryFeature, field_featu
 from features.runtime.errors import did_you_mean
 
 POINTER_FIELDS = ("by", "until", "ties")
-"""A row sees the events of key `by` from before the time `until`, and the first `ties` events at exactly that time."""
-_USER_KEYS = ("type", "input", "by", "where", "length", "refresh", "ties", "parts")
-_TIME_KEYS = ("timezone", "time_format")
+"""A row sees the events of key `by` from before the time `until`, and the first `ties` events at exactly that time.
+
+These are stored names. They hold a key, a time and a count, unlike the pipeline options `by` and `ties`.
+"""
+_ENTRY_OPTIONS = ("type", "input", "by", "where", "length", "refresh", "ties", "parts")
+_TIME_OPTIONS = ("timezone", "time_format")
+_LONGEST_DAY = 25 * HOUR  # the day on which the clocks go back
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Timeline:
 
     name: str
     fields: list[str]
-    """The name of the feature for each of the timeline's inputs."""
+    """The name of the feature for each of the timeline's inputs. Such a feature is called a *field* of the events."""
 
     @property
     def time_feature(self) -> str:
@@ -43,13 +47,13 @@ class Timeline:
         return [self.time_feature, *self.fields]
 
     @property
-    def columns(self) -> list[str]:
+    def pointer_columns(self) -> list[str]:
         """The columns of the pointer. A partition stores nothing else of the timeline."""
-        return [f"{self.name}__{field}" for field in POINTER_FIELDS]
+        return [f"{self.name}__{part}" for part in POINTER_FIELDS]
 
 
 class TimelineFeature(HistoryFeature):
-    """One field of a timeline, or the events' times if it has no `input`. recmill fills in all keys but `length`."""
+    """One field of a timeline, or the events' times if it has no `input`. `expand` makes these; users write none."""
 
     length: int = Field(200, gt=0, le=MAX_CELL_VALUES)
     timeline: str
@@ -58,25 +62,27 @@ class TimelineFeature(HistoryFeature):
     time_format: TimeFormat | None = None
     """The format of event times that a request supplies. They are read in `timezone`."""
     lanes: int = 1
-    """How many lookup keys of its embedding table a batch's events are spread over. The trainer sets it, and
-    exports store it under this name."""
+    """The model family's `event_slots`, which the trainer sets and exports store under this name.
+
+    All slots of a lookup have equally many bags, so spreading the events over several slots saves padding the rows.
+    """
 
     type_name = "timeline"
     arity = (0, 1)
-    longest_chain = 128  # a snapshot repeats every key's events, so it is costly
+    days_between_snapshots = 128  # a snapshot repeats every key's events, so it is costly
 
     @classmethod
     def with_source_defaults(cls, name: str, entry: FeatureEntry, source: Mapping[str, Any]) -> FeatureEntry:
         """Takes `timezone` and `time_format` from the source, since a timeline's times are the source's event times."""
-        other_options = {key: value for key, value in entry.items() if key not in _TIME_KEYS}
-        return other_options | {key: source[key] for key in _TIME_KEYS if key in source}
+        other_options = {key: value for key, value in entry.items() if key not in _TIME_OPTIONS}
+        return other_options | {key: source[key] for key in _TIME_OPTIONS if key in source}
 
     @classmethod
     def expand(cls, name: str, entry: FeatureEntry, declared_names: Collection[str]) -> dict[str, FeatureEntry]:
         if "timeline" in entry:  # a stored definition, which is expanded already
             return {name: entry}
-        if unknown := [key for key in entry if key not in (*_USER_KEYS, *_TIME_KEYS)]:
-            hint = did_you_mean(str(unknown[0]), _USER_KEYS, "keys")
+        if unknown := [key for key in entry if key not in (*_ENTRY_OPTIONS, *_TIME_OPTIONS)]:
+            hint = did_you_mean(str(unknown[0]), _ENTRY_OPTIONS, "keys")
             raise ValueError(f'{name}: a timeline takes no "{unknown[0]}". {hint}')
         inputs = entry.get("input")
         if not inputs:
@@ -88,29 +94,30 @@ class TimelineFeature(HistoryFeature):
         for feature_name in timeline.features:
             if feature_name in declared_names or timeline.features.count(feature_name) > 1:
                 raise ValueError(f"{name} makes a feature {feature_name}, and there is one already.")
-        shared = {key: entry[key] for key in _USER_KEYS if key in entry and key != "input"} | {"timeline": name}
-        entries = {timeline.time_feature: shared | {key: entry[key] for key in _TIME_KEYS if key in entry}}
-        for field, input_name in zip(timeline.fields, inputs, strict=True):
-            entries[field] = shared | {"input": input_name}
+        shared = {key: entry[key] for key in _ENTRY_OPTIONS if key in entry and key != "input"} | {"timeline": name}
+        entries = {timeline.time_feature: shared | {key: entry[key] for key in _TIME_OPTIONS if key in entry}}
+        for feature_name, input_name in zip(timeline.fields, inputs, strict=True):
+            entries[feature_name] = shared | {"input": input_name}
         return entries
 
     @property
     def mean_pooled(self) -> bool:
+        """Whether an event has several ids, whose embeddings are then averaged."""
         return not self.is_flat
 
     def data_spec(self) -> dict[str, Any]:
         return {key: value for key, value in super().data_spec().items() if key != "lanes"}
 
     def steps(self, column: Column) -> Ragged:
-        """Keeps all the steps that a request supplies, since which are the latest depends on the row's time."""
+        """Does not truncate a request's steps: the row's time, which is known later, decides which steps count."""
         return SequenceSpec().steps(column)
 
     def event_payload(self, inputs: Sequence[Column], row_count: int) -> dict[str, pa.Array]:
         return super().event_payload(inputs, row_count) if self.input else {}
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:
-        """Leaves one more day uncompacted, as a snapshot also serves its own day's rows, whose horizon is earlier."""
-        old = events["time"].to_numpy() < horizon - 25 * HOUR
+        """Keeps one extra day: rows of the snapshot's own day read it too, and they look one day further back."""
+        old = events["time"].to_numpy() < horizon - _LONGEST_DAY
         return pa.concat_tables([super().compact(events.filter(old), horizon, zone), events.filter(~old)])
 
     def parse_values(self, column: Column) -> Ragged:
@@ -118,7 +125,7 @@ class TimelineFeature(HistoryFeature):
             return super().parse_values(column)
         times = parse_event_times(column, self.timezone, self.time_format).cast(pa.int64())
         column.refuse_rows(to_mask(times.is_null()), "are missing", "Every event of a timeline needs its time.")
-        return Ragged(times, np.ones(len(times), np.int64), listed=False)
+        return Ragged(times, np.ones(len(times), np.int64), is_list_column=False)
 
     def fill_and_normalize(self, values: Ragged, column: Column) -> Ragged:
         return super().fill_and_normalize(values, column) if self.input else values

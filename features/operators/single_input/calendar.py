@@ -14,6 +14,7 @@ from features.operators.base import Feature, FeatureEntry
 class _CalendarPart(NamedTuple):
     extract: Callable[[pa.Array], pa.Array]
     first_value: int
+    """The lowest value that `extract` returns."""
     id_count: int
 
 

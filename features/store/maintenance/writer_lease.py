@@ -22,6 +22,7 @@ from features.store.versioned import Versioned
 LEASE_SECONDS = 180
 RENEWAL_SECONDS = 20
 ATTEMPTS = 5
+"""How often a job tries to take the lease."""
 
 _jobs_of_this_process = set[str]()
 

@@ -47,7 +47,7 @@ def test_a_null_label_is_refused_unless_the_pipeline_allows_it(make_pipeline):
     pipeline = make_pipeline()
     with pytest.raises(BadValues, match="label liked: 1 of 4 rows give null") as caught:
         engine_over_events(pipeline)
-    assert list(caught.value.rows) == [3]
+    assert list(caught.value.bad_row_indices) == [3]
     assert engine_over_events(replace(pipeline, allows_null_labels=True)).labels["liked"].to_pylist() == [1, 1, 0, None]
 
 

@@ -12,6 +12,7 @@ from tests.support.checkpoints import assert_same_tensors, checkpoint_records, r
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, nth_day
 from tests.support.simulated.shop import DAY_ROWS, half_the_rows, spoil, with_column, write_day
 
+DAY5, DAY6 = nth_day(4), nth_day(5)  # `nth_day` and `write_day` count from 0
 UNREACHABLE_GAIN = "promote.rules=[{min_gain: 0.5}]"
 
 
@@ -24,6 +25,7 @@ def add_late_rows(project, day, count=100):
 
 
 def null_most_prices(table):
+    """Makes nine prices in ten null, and the rest 1."""
     return with_column(table, "price", pa.array(np.ones(len(table)), mask=np.arange(len(table)) % 10 > 0))
 
 
@@ -39,16 +41,17 @@ def test_the_first_day_of_a_daily_schedule_is_no_error(shop):
 
 
 @pytest.mark.slow
-def test_late_rows_are_learnt_from_the_checkpoint_before_their_day_or_else_by_a_new_model(shop):
+def test_late_rows_retrain_from_the_last_checkpoint_before_their_day_or_from_scratch(shop):
     shop.train(end=DAY2)
     shop.train()
     add_late_rows(shop, DAY3)
-    assert run(shop)["trained_rows"] == 2 * DAY_ROWS + 100
+    assert run(shop)["trained_rows"] == 2 * DAY_ROWS + 100  # DAY2 and DAY3
     add_late_rows(shop, DAY1)
-    assert shop.fg()["days"] == [DAY1] and shop.train(end=DAY2)["trained_rows"] == 0  # a job for an old day
-    assert run(shop)["trained_rows"] == 3 * DAY_ROWS + 200
-    shop.fit("name=whole")
-    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
+    assert shop.fg()["days"] == [DAY1]
+    assert shop.train(end=DAY2)["trained_rows"] == 0  # the model is past DAY2, so this job does not retrain it
+    assert run(shop)["trained_rows"] == 3 * DAY_ROWS + 200  # DAY1 to DAY3
+    shop.fit("name=from_scratch")  # trains without publishing
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "from_scratch"))
 
 
 @pytest.mark.slow
@@ -58,37 +61,38 @@ def test_a_day_with_most_values_missing_is_not_learnt_until_it_is_mended(shop, h
         shop.train()
     write_day(shop, 4)
     write_day(shop, 5)
-    restore_day = spoil(shop, nth_day(4), null_most_prices)
-    assert run(shop)["held"] == [nth_day(4)]
-    assert max(checkpoint_records(shop)[-1]["trained"]) < nth_day(4)
+    restore_day = spoil(shop, DAY5, null_most_prices)
+    assert run(shop)["held"] == [DAY5]  # the broken days that block training
+    assert max(checkpoint_records(shop)[-1]["trained"]) < DAY5
     restore_day()
-    assert run(shop)["held"] == [] and max(checkpoint_records(shop)[-1]["trained"]) == nth_day(4)
+    assert run(shop)["held"] == [] and max(checkpoint_records(shop)[-1]["trained"]) == DAY5
 
 
-def test_a_first_model_is_promoted_though_the_log_is_cut_short(shop):
+def test_a_first_model_is_promoted_though_the_last_day_has_half_its_rows(shop):
     write_day(shop, 4)
-    spoil(shop, nth_day(4), half_the_rows)
+    spoil(shop, DAY5, half_the_rows)
     assert run(shop)["promoted"]
 
 
 @pytest.mark.slow
-def test_a_champion_that_stays_or_comes_back_gets_the_newest_state(shop):
+def test_a_kept_or_rolled_back_champion_gets_the_newest_state(shop):
     count_feature = {"seen": {"type": "count", "by": "user"}}
     shop.configure(features=shop.sections["features"] | count_feature).fg(rebuild=True)
     assert run(shop)["promoted"]
     write_day(shop, 4)
-    assert not run(shop, UNREACHABLE_GAIN)["promoted"] and champion_state_day(shop) == nth_day(4)
+    assert not run(shop, UNREACHABLE_GAIN)["promoted"] and champion_state_day(shop) == DAY5
 
     write_day(shop, 5)
     shop.fg()
     shop.train()
     commands.promote(shop.load(), force=True)
     commands.rollback(shop.load())
-    assert champion_state_day(shop) == nth_day(5)
+    assert champion_state_day(shop) == DAY6
 
+    # After a changed definition, a refresh works only if no point-in-time feature has changed.
     stateless_change, stateful_change = "features.price.default=1", "features.seen.window=2d"
-    shop.fg(stateless_change, rebuild=True, day=nth_day(5))
+    shop.fg(stateless_change, rebuild=True, day=DAY6)
     assert commands.refresh(shop.load(stateless_change), Days())["refreshed"]
     shop.fg(stateful_change, rebuild=True, start=DAY4)
-    refusal = commands.refresh(shop.load(stateful_change), Days(), scheduled=True)
+    refusal = commands.refresh(shop.load(stateful_change), Days(), scheduled=True)  # alerts instead of raising
     assert not refusal["refreshed"] and "features.seen" in refusal["alert"]

@@ -3,13 +3,13 @@
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.spark_jobs.daily_logs import COUNT_EVER, LAYOUTS, USER, day_names, write_day, write_days
+from tests.spark_jobs.daily_logs import LAYOUTS, LIFETIME_COUNT_FEATURE, USER_FEATURE, day_names, write_day, write_days
 from tests.support.project import DAY1, DAY2, DAY4, interrupted_before_commit, nth_day
 
 
 @pytest.mark.slow
 def test_a_long_range_keeps_the_chunks_before_a_bad_day_and_resumes(project, capsys):
-    write_days(project, range(5), USER | COUNT_EVER).configure(job={"chunk_days": 2})
+    write_days(project, range(5), USER_FEATURE | LIFETIME_COUNT_FEATURE).configure(job={"chunk_days": 2})
     project.write(f"events/{nth_day(4)}/part.csv", "ts,user,clicked\nsoon,a,0\n")
     with pytest.raises(RecmillError, match="column ts"):
         project.fg()
@@ -22,7 +22,7 @@ def test_a_long_range_keeps_the_chunks_before_a_bad_day_and_resumes(project, cap
 @pytest.mark.slow
 @pytest.mark.parametrize("path", LAYOUTS)
 def test_an_interrupted_refit_resumes_with_its_fit(project, monkeypatch, path):
-    features = USER | COUNT_EVER | {"price": {"type": "raw", "normalizer": "minmax"}}
+    features = USER_FEATURE | LIFETIME_COUNT_FEATURE | {"price": {"type": "raw", "normalizer": "minmax"}}
     write_days(project, range(4), features, path).fg()
     project.configure(job={"chunk_days": 2}, fit={"end": DAY2})
     with interrupted_before_commit(monkeypatch, DAY4):

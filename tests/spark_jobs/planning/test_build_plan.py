@@ -6,7 +6,15 @@ import shutil
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.spark_jobs.daily_logs import BY_TIME, COUNT_EVER, LAYOUTS, USER, day_names, write_day, write_days
+from tests.spark_jobs.daily_logs import (
+    BY_TIME,
+    LAYOUTS,
+    LIFETIME_COUNT_FEATURE,
+    USER_FEATURE,
+    day_names,
+    write_day,
+    write_days,
+)
 from tests.support.project import (
     DAY1,
     DAY2,
@@ -21,8 +29,8 @@ COUNT_RECENT = {"recent": {"type": "count", "by": "user", "window": "2d"}}
 
 
 @pytest.mark.parametrize("path", LAYOUTS)
-def test_an_unchanged_day_starts_no_spark_and_changes_nothing(three_days, forbid_spark, path):
-    project = three_days(path)
+def test_an_unchanged_day_starts_no_spark_and_changes_nothing(make_three_day_project, forbid_spark, path):
+    project = make_three_day_project(path)
     before = project.store_snapshot()
     forbid_spark()
     assert project.fg()["days"] == project.fg(day=DAY1)["days"] == project.fg(start=DAY1, end=DAY2)["days"] == []
@@ -76,7 +84,7 @@ def test_a_backfill_without_point_in_time_features_leaves_later_days_as_they_are
 def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_asked_for(
     project, tmp_path_factory, capsys
 ):
-    write_days(project, range(6), USER | COUNT_RECENT).fg()
+    write_days(project, range(6), USER_FEATURE | COUNT_RECENT).fg()
     os.utime(project.folder / f"events/{DAY2}/part.csv", (1, 1))
     assert project.fg(day=DAY2)["stale"] == []  # the same events
 
@@ -98,7 +106,7 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
     assert result["stale"] == []
 
     write_day(project, 6)
-    clean = write_days(Project(tmp_path_factory.mktemp("clean")), range(7), USER | COUNT_RECENT)
+    clean = write_days(Project(tmp_path_factory.mktemp("clean")), range(7), USER_FEATURE | COUNT_RECENT)
     write_day(clean, 1, "aaab")
     assert project.fg()["stale"] == clean.fg()["stale"] == []
     assert project.stored_columns()["recent"] == clean.stored_columns()["recent"]
@@ -106,7 +114,7 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
 
 @pytest.mark.slow
 def test_a_new_day_after_a_stale_one_is_stale_too_and_the_next_job_mends_both(project):
-    write_days(project, [0, 2], USER | COUNT_EVER).fg(f"source.gaps={DAY2}")
+    write_days(project, [0, 2], USER_FEATURE | LIFETIME_COUNT_FEATURE).fg(f"source.gaps={DAY2}")
     write_day(project, 1)
     write_day(project, 3)
     project.fg(day=DAY2)
@@ -117,7 +125,7 @@ def test_a_new_day_after_a_stale_one_is_stale_too_and_the_next_job_mends_both(pr
 
 @pytest.mark.slow
 def test_days_beyond_one_whose_source_is_gone_are_not_built_in_vain(project, capsys):
-    write_days(project, range(4), USER | COUNT_EVER).fg()
+    write_days(project, range(4), USER_FEATURE | LIFETIME_COUNT_FEATURE).fg()
     write_day(project, 0, "aaa")
     shutil.rmtree(project.folder / "events" / DAY3)
     assert project.fg(f"source.gaps={DAY2}", start=DAY1)["days"] == [DAY1, DAY2]
@@ -126,7 +134,7 @@ def test_days_beyond_one_whose_source_is_gone_are_not_built_in_vain(project, cap
 
 @pytest.mark.slow
 def test_without_folders_a_backfill_mends_the_named_days_too(project):
-    write_days(project, range(3), USER | COUNT_EVER, BY_TIME).fg(start=DAY2)
+    write_days(project, range(3), USER_FEATURE | LIFETIME_COUNT_FEATURE, BY_TIME).fg(start=DAY2)
     assert project.fg(start=DAY1)["days"] == [DAY1, DAY2, DAY3]
     assert project.stored_columns()["ever"] == [0, 0, 1, 1, 2, 2]
 

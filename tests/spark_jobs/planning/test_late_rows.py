@@ -9,10 +9,18 @@ from features.columns.days import Days
 from features.quality import pending_days
 from features.runtime.errors import RecmillError
 from recmill.api import commands
-from tests.spark_jobs.daily_logs import BY_FOLDER, BY_TIME, COUNT_EVER, LAYOUTS, USER, write_day, write_days
+from tests.spark_jobs.daily_logs import (
+    BY_TIME,
+    DATED_FOLDER_PATH,
+    LAYOUTS,
+    LIFETIME_COUNT_FEATURE,
+    USER_FEATURE,
+    write_day,
+    write_days,
+)
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key, nth_day
 
-MARKED_LAYOUTS = [BY_FOLDER, pytest.param(BY_TIME, marks=pytest.mark.slow)]
+MARKED_LAYOUTS = [DATED_FOLDER_PATH, pytest.param(BY_TIME, marks=pytest.mark.slow)]
 
 
 def keys_and_counts(project, day):
@@ -32,8 +40,8 @@ def set_today(monkeypatch, day):
     "days",
     [pytest.param(Days(), id="plain"), pytest.param(Days.parse(DAY4), id="a day at a time", marks=pytest.mark.slow)],
 )
-def test_late_rows_are_stored_and_later_days_see_them(three_days, path, days):
-    project = three_days(path)
+def test_late_rows_are_stored_and_later_days_see_them(make_three_day_project, path, days):
+    project = make_three_day_project(path)
     write_day(project, 1, "az", "late")
     write_day(project, 3, "az")
     result = commands.fg(project.load(), days, mend=bool(days))
@@ -44,8 +52,8 @@ def test_late_rows_are_stored_and_later_days_see_them(three_days, path, days):
 
 
 @pytest.mark.parametrize("path", MARKED_LAYOUTS)
-def test_a_day_whose_source_lost_rows_is_rebuilt_only_when_named(three_days, path, capsys):
-    project = three_days(path)
+def test_a_day_whose_source_lost_rows_is_rebuilt_only_when_named(make_three_day_project, path, capsys):
+    project = make_three_day_project(path)
     write_day(project, 1, "a")
     write_day(project, 0, "x", "late")  # the second day is stale now, and half gone
     assert project.fg()["days"] == [DAY1]
@@ -54,8 +62,8 @@ def test_a_day_whose_source_lost_rows_is_rebuilt_only_when_named(three_days, pat
     assert (project.fg(day=DAY2)["days"], project.manifest(DAY2).rows) == ([DAY2], 1)
 
 
-def test_files_that_were_only_copied_build_nothing(three_days, forbid_spark):
-    project = three_days()
+def test_files_that_were_only_copied_build_nothing(make_three_day_project, forbid_spark):
+    project = make_three_day_project()
     for file in project.folder.glob("events/*/*"):
         os.utime(file, (1, 1))
     forbid_spark()
@@ -65,7 +73,12 @@ def test_files_that_were_only_copied_build_nothing(three_days, forbid_spark):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", LAYOUTS)
 def test_a_day_is_built_once_it_has_ended_and_is_no_part_of_the_fit_before(project, path, monkeypatch, capsys):
-    write_days(project, range(3), USER | COUNT_EVER | {"price": {"type": "raw", "normalizer": "zscore"}}, path)
+    write_days(
+        project,
+        range(3),
+        USER_FEATURE | LIFETIME_COUNT_FEATURE | {"price": {"type": "raw", "normalizer": "zscore"}},
+        path,
+    )
     write_day(project, 0, "abcd")
     write_day(project, 3, "a")
     set_today(monkeypatch, DAY1)

@@ -24,8 +24,8 @@ def test_a_missing_folder_is_an_error_until_it_is_declared_a_gap(project):
     assert [day["state"] for day in project.status()["days"]] == ["ready", "not built", "missing", "ready"]
 
 
-def test_a_pipeline_with_another_source_is_kept_out_of_the_store(three_days):
-    project = three_days()
+def test_a_pipeline_with_another_source_is_kept_out_of_the_store(make_three_day_project):
+    project = make_three_day_project()
     before = project.store_snapshot()
     other = project.folder / "other.yaml"
     project.write(f"more/{DAY4}/part.csv", f"ts,user,clicked\n{DAY4},q,1\n")
@@ -43,8 +43,8 @@ def test_a_pipeline_with_another_source_is_kept_out_of_the_store(three_days):
     assert project.fg("source.path=moved/{dt}")["days"] == []
 
 
-def test_without_a_builder_in_the_manifests_the_owner_is_inferred_from_models_and_files(three_days):
-    project = three_days()
+def test_without_a_builder_in_the_manifests_the_owner_is_inferred_from_models_and_files(make_three_day_project):
+    project = make_three_day_project()
     for day, manifest in project.store.manifests().items():
         released = manifest.model_dump_json(exclude={"job": {"builder"}})
         project.write(f"store/features/dt={day}/{manifest.file_name}", released)

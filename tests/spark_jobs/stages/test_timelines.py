@@ -68,7 +68,7 @@ def expected_histories(rows, days, without=()):
 
 @pytest.mark.slow
 def test_rows_see_just_their_past_whichever_days_are_read_together(project, monkeypatch):
-    monkeypatch.setattr(TimelineFeature, "longest_chain", 3)
+    monkeypatch.setattr(TimelineFeature, "days_between_snapshots", 3)
     rng = np.random.default_rng(0)
     rows = []
     for day in range(DAY_COUNT):

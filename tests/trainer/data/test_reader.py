@@ -5,6 +5,8 @@ import threading
 import time
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -29,21 +31,28 @@ TABLE = pa.table(
 )
 
 
+class StoredPartition(NamedTuple):
+    store: Store
+    groups: list[RowGroup]
+    path: Path
+
+
 @pytest.fixture
-def stored(tmp_path):
+def stored_partition(tmp_path):
     store = Store(str(tmp_path))
     store.partition(DAY).make_folder()
     path = tmp_path / f"features/dt={DAY}/part-0.parquet"
     pq.write_table(TABLE, path, row_group_size=2, write_page_checksum=True, compression="none")
     file = DataFile(name=path.name, bytes=path.stat().st_size, row_groups=[2, 2, 2])
-    return store, [RowGroup(Segment(DAY), file, number) for number in range(3)], path
+    return StoredPartition(store, [RowGroup(Segment(DAY), file, number) for number in range(3)], path)
 
 
-def test_petastorm_gives_exact_values_and_types(stored):
-    store, groups, _ = stored
+def test_petastorm_gives_exact_values_and_types(stored_partition):
+    store, groups, _ = stored_partition
     with reader.PlanReader(store, groups, TABLE.column_names) as opened:
         assert isinstance(opened, sys.modules["petastorm.reader"].Reader)
         assert pa.concat_tables(opened).equals(TABLE)
+    # The stand-ins that petastorm needs at import are gone again.
     assert not {"pyarrow.filesystem", "pyarrow.hdfs"} & sys.modules.keys()
 
 
@@ -54,39 +63,43 @@ class SlowGroup:
 
     def read(self, store, columns):
         self.started.append(self.number)
-        time.sleep(0.004 * (self.number % 3 == 0))
+        if self.number % 3 == 0:
+            time.sleep(0.004)
         return self.number
 
 
-def test_order_is_the_plans_and_reading_ahead_is_bounded():
-    threads = threading.active_count()
+def test_groups_arrive_in_plan_order_and_reading_ahead_is_bounded():
+    thread_count_before = threading.active_count()
     for _ in range(20):
         started, taken = [], []
         for number in reader.read(None, [SlowGroup(n, started) for n in range(12)], ["x"]):
-            time.sleep(0.01 * (number == 2))
+            if number == 2:
+                time.sleep(0.01)
             assert max(started) <= number + reader.READ_AHEAD
             taken.append(number)
         assert taken == list(range(12))
     abandoned = reader.read(None, [SlowGroup(n, []) for n in range(12)], ["x"])
     next(abandoned)
     abandoned.close()
-    assert threading.active_count() <= threads
+    assert threading.active_count() <= thread_count_before
 
 
-@pytest.mark.parametrize("damage", ["removed", "replaced", "flipped"])
-def test_a_damaged_file_is_named(stored, damage, capfd):
-    store, groups, path = stored
+@pytest.mark.parametrize("damage", ["removed", "lengthened", "flipped"])
+def test_the_error_names_the_damaged_file(stored_partition, damage, capfd):
+    store, groups, path = stored_partition
     content = path.read_bytes()
     path.unlink()
-    if damage != "removed":
-        path.write_bytes(content + b" " if damage == "replaced" else content.replace(b"\xff" * 7, b"\xfe" * 7))
+    if damage == "lengthened":
+        path.write_bytes(content + b" ")
+    elif damage == "flipped":
+        path.write_bytes(content.replace(b"\xff" * 7, b"\xfe" * 7))  # the low bytes of the id 2**63 - 1
     with pytest.raises(RecmillError, match=r"Cannot read .*part-0.parquet.*--rebuild"):
         list(reader.read(store, groups, ["id"]))
     assert "Traceback" not in capfd.readouterr().err
 
 
-def test_remote_errors_are_retried_and_then_named(stored, monkeypatch):
-    _, groups, path = stored
+def test_remote_errors_are_retried_and_the_last_names_the_file(stored_partition, monkeypatch):
+    _, groups, path = stored_partition
     store, real_open = Store(f"local://{path.parents[2]}"), Location.open
     failures_left = 3
 

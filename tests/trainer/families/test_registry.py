@@ -10,7 +10,7 @@ from trainer.evaluation.base import Evaluator
 from trainer.export.exporter import Exporter
 from trainer.families.ranking import RANKING
 from trainer.families.registry import FAMILIES, MODEL_CLASSES, family_of
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.objectives.base import Objective
 from trainer.serving.scorer import Scorer
 
@@ -28,7 +28,7 @@ def test_every_name_in_a_family_is_a_class_of_the_right_kind(family):
     for field, base_class in BASE_CLASSES.items():
         assert issubclass(pkgutil.resolve_name(getattr(family, field)), base_class)
     for name in family.models.values():
-        assert issubclass(pkgutil.resolve_name(name), RankingModel)
+        assert issubclass(pkgutil.resolve_name(name), DenseModel)
     for module in family.required_modules:
         importlib.import_module(module)
 

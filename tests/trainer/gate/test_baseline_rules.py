@@ -11,9 +11,11 @@ from trainer.config.sections.promote import PromoteSpec
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
 from trainer.evaluation.baselines import ConstantBaselines
-from trainer.gate.rules import objections, weak_tasks
+from trainer.gate.rules import objections, weak_task_warnings
 
 ROWS = 10_000
+MISCALIBRATION = 2.7
+"""A shift of the logits that leaves the AUC as it is, and more than doubles the log loss."""
 
 
 def simulate_clicks(rate, rows=ROWS, seed=0):
@@ -33,7 +35,7 @@ def objection_text(labels, logits, loss=None, **rules):
 @pytest.mark.parametrize("name", SIMULATIONS)
 def test_a_model_without_skill_hardly_ever_passes_and_a_good_one_nearly_always(name):
     simulation = SIMULATIONS[name]
-    rows = 5_000 if name.startswith("1%") else 1_000
+    rows = 5_000 if name.startswith("1%") else 1_000  # the simulation with 1% positives needs more rows
     assert pass_rate(simulation, rows, skilled=False, trials=200) <= 0.01
     assert pass_rate(simulation, rows, skilled=True, trials=50) >= 0.95
 
@@ -41,23 +43,25 @@ def test_a_model_without_skill_hardly_ever_passes_and_a_good_one_nearly_always(n
 def test_a_model_that_ranks_well_is_refused_if_a_constant_score_has_a_lower_log_loss():
     labels, logits = simulate_clicks(0.008)
     assert not objection_text(labels, logits)
-    assert log_loss(labels, expit(logits + 2.7)) > 2 * log_loss(labels, np.full(ROWS, 0.008))
-    assert "does not beat a constant score: log loss" in objection_text(labels, logits + 2.7)
+    assert log_loss(labels, expit(logits + MISCALIBRATION)) > 2 * log_loss(labels, np.full(ROWS, 0.008))
+    assert "does not beat a constant score: log loss" in objection_text(labels, logits + MISCALIBRATION)
 
 
 @pytest.mark.parametrize("loss", [{"type": "focal"}, {"type": "focal", "alpha": 0.9}, {"label_smoothing": 0.3}])
-def test_a_loss_that_is_uncalibrated_by_design_is_held_against_its_own_best_constant(loss):
+def test_a_loss_that_is_uncalibrated_by_design_is_compared_with_its_own_best_constant(loss):
     labels, true_logits = simulate_clicks(0.02, 2_000)
     probabilities = expit(true_logits)[:, None]
     grid = np.linspace(0.005, 0.995, 199)
-    if "type" in loss:
+    if loss.get("type") == "focal":
         alpha = loss.get("alpha", 0.5)
         loss_if_positive = -alpha * (1 - grid) ** 2 * np.log(grid)
         loss_if_negative = -(1 - alpha) * grid**2 * np.log1p(-grid)
     else:
+        smoothing = loss["label_smoothing"]
         loss_if_positive, loss_if_negative = (
-            -target * np.log(grid) - (1 - target) * np.log1p(-grid) for target in (0.85, 0.15)
+            -target * np.log(grid) - (1 - target) * np.log1p(-grid) for target in (1 - smoothing / 2, smoothing / 2)
         )
+    # For each row, the prediction that minimizes its expected loss.
     best_logits = logit(grid[(probabilities * loss_if_positive + (1 - probabilities) * loss_if_negative).argmin(1)])
     assert "constant" in objection_text(labels, best_logits)  # by plain log loss
     assert not objection_text(labels, best_logits, loss)
@@ -82,14 +86,14 @@ def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches(
     for part in (slice(0, 7), slice(7, 500)):
         baselines.add(rows[part], {name: values[part] for name, values in logits.items()})
 
-    def class_losses(labels, probabilities, weights):
+    def model_and_constant_log_loss(labels, probabilities, weights):
         constant = np.tile(np.bincount(labels, weights) / weights.sum(), (len(labels), 1))
         return [log_loss(labels, predictions, sample_weight=weights) for predictions in (probabilities, constant)]
 
     mean = np.full(500, np.average(watch, weights=weight * click))
     expected = {
-        "click": class_losses(click, expit(logits["click"]), weight),
-        "stars": class_losses(stars, softmax(logits["stars"], axis=1), weight * trust),
+        "click": model_and_constant_log_loss(click, expit(logits["click"]), weight),
+        "stars": model_and_constant_log_loss(stars, softmax(logits["stars"], axis=1), weight * trust),
         "watch": [
             mean_squared_error(watch, predictions, sample_weight=weight * click)
             for predictions in (logits["watch"], mean)
@@ -103,11 +107,12 @@ def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches(
 
 def test_rows_without_a_label_do_not_count_as_enough():
     labels, logits = simulate_clicks(0.5)
-    assert "it has 50 rows" in objection_text(np.where(np.arange(ROWS) % 200, np.nan, labels), logits)
+    is_unlabelled = np.arange(ROWS) % 200 != 0
+    assert "it has 50 rows" in objection_text(np.where(is_unlabelled, np.nan, labels), logits)
 
 
 @pytest.mark.parametrize(
-    ("rate", "shift", "scale", "weight", "refused", "warned"),
+    ("rate", "logit_shift", "logit_scale", "task_weight", "refused", "warned"),
     [
         (0.05, 0, 1, 1, False, False),
         (0.05, -3, 0, 1, False, True),  # no skill
@@ -116,16 +121,18 @@ def test_rows_without_a_label_do_not_count_as_enough():
         (0.0005, 4, 1, 1, False, True),  # five positives
     ],
 )
-def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
-    rate, shift, scale, weight, refused, warned
+def test_a_secondary_task_blocks_only_if_it_has_enough_positives_and_is_far_worse_than_a_constant(
+    rate, logit_shift, logit_scale, task_weight, refused, warned
 ):
     click, click_logits = simulate_clicks(0.3)
     buy, buy_logits = simulate_clicks(rate, seed=1)
-    tasks = [Task(name="click", label="click"), Task(name="buy", label="buy", weight=weight)]
-    logits = {"click": click_logits, "buy": scale * buy_logits + shift}
+    tasks = [Task(name="click", label="click"), Task(name="buy", label="buy", weight=task_weight)]
+    logits = {"click": click_logits, "buy": logit_scale * buy_logits + logit_shift}
     result = gate_eval_result(tasks, {"click": click, "buy": buy}, logits)
-    assert ["task buy is far worse" in reason for reason in objections(PromoteSpec(), result, None)] == [True] * refused
-    assert bool(weak_tasks(result)) == warned
+    reasons = list(objections(PromoteSpec(), result, None))
+    assert len(reasons) == (1 if refused else 0)
+    assert all("task buy is far worse" in reason for reason in reasons)
+    assert bool(weak_task_warnings(result)) == warned
 
 
 @pytest.mark.parametrize(("rate", "refused"), [(0.001, False), (0.05, True)])
@@ -145,4 +152,4 @@ def test_an_auc_drop_is_refused_for_a_common_task_but_not_for_a_rare_one(rate, r
 @pytest.mark.parametrize("rules", [{"chance_margin": None}, {"min_auc": 0}])
 def test_the_baseline_can_be_waived(rules):
     labels, logits = simulate_clicks(0.008)
-    assert not objection_text(labels, logits + 2.7, **rules)
+    assert not objection_text(labels, logits + MISCALIBRATION, **rules)

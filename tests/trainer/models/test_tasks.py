@@ -28,6 +28,7 @@ TASKS = {
     "buy": {"metrics": ["logloss"]},
     "watch": {"loss": "l2", "weight": 0.2},
     "stars": {"loss": {"type": "softmax_cross_entropy", "classes": 3}},
+    # The label `again` says that the item is in the user's history.
     "again_if_clicked": {"label": "again", "space": "click", "loss": "softmax_cross_entropy"},
 }
 
@@ -59,7 +60,9 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
         sk.roc_auc_score(rows["bought"].filter(in_slice), columns["score_buy"][in_slice]), abs=1e-4
     )
     assert "again_if_clicked" in next(tasks_project.folder.glob("mlartifacts/*/*/artifacts/report.html")).read_text()
-    assert tasks_project.train()["metrics"] == metrics == pytest.approx(tasks_project.evaluate()["metrics"], abs=1e-5)
+    rerun = tasks_project.train()
+    assert rerun["metrics"] == metrics
+    assert metrics == pytest.approx(tasks_project.evaluate()["metrics"], abs=1e-5)
 
     pipeline = tasks_project.load()
     names = ["score", *(f"score_{name}" for name in TASKS)]
@@ -69,8 +72,8 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
     commands.score(pipeline, Days.parse(DAY2))
     assert_scores_alike(pq.read_table(tasks_project.folder / f"store/scores/dt={DAY2}", columns=names), scored)
 
-    reloader = ModelReloader("models:/test@champion", pipeline.tracking_uri, None, 60)
-    with server_thread(make_app(ScoringService(reloader, ServeSpec(), None))) as port:
+    reloader = ModelReloader("models:/test@champion", pipeline.tracking_uri, sharder=None, poll_seconds=60)
+    with server_thread(make_app(ScoringService(reloader, ServeSpec(), token=None))) as port:
         status, answer = http_request(port, "/predict", {"rows": rows[:20].to_pylist()})
         assert (status, answer["scores"]) == (200, answer["tasks"]["click"])
         assert_scores_alike(
@@ -92,14 +95,14 @@ def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(ta
     logged = registry.metrics(registry.newest())
     assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
     assert logged["task_weight/click"] + logged["task_weight/buy"] == pytest.approx(2)
-    # For two tasks, the shortest sum of gradients has a closed form.
-    (click_squared, cross_product), (_, buy_squared) = read_checkpoint(tasks_project)[
-        "optimizer/task weights/products"
-    ].tolist()
+    # For two tasks, the minimum-norm weighted sum of gradients has a closed form.
+    gradient_gram_matrix = read_checkpoint(tasks_project)["optimizer/task weights/products"].tolist()
+    (click_squared, cross_product), (_, buy_squared) = gradient_gram_matrix
     best_click_weight = np.clip(
         2 * (buy_squared - cross_product) / (click_squared + buy_squared - 2 * cross_product), 0.5, 1.5
     )
-    assert 1 != logged["task_weight/click"] == pytest.approx(best_click_weight, abs=1e-4)
+    assert logged["task_weight/click"] != 1
+    assert logged["task_weight/click"] == pytest.approx(best_click_weight, abs=1e-4)
     with pytest.raises(RecmillError, match="has changed since checkpoint 1.*model.tasks"):
         tasks_project.train("model.tasks=[buy, click]")
 
@@ -107,6 +110,7 @@ def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(ta
 def test_a_task_with_weight_zero_leaves_its_tower_untrained(tasks_project):
     tasks_project.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
     tasks_project.fit("train.batch_size=4096")
+    # Biases start at zero, so a bias that is still zero was not trained.
     assert [bool(read_checkpoint(tasks_project)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
 
 
@@ -118,6 +122,7 @@ def test_a_regression_model_is_monitored_and_promoted_by_its_mse(tasks_project):
     tasks_project.train("train.batch_size=20000", restart=True)
     assert "breaks promote.max_loss_rise" in commands.promote(tasks_project.load())["reason"]
     tasks_project.train("train.batch_size=20000", "model={type: dcn, label: click}", restart=True)
+    # The new model predicts click, but the champion predicts watch by regression.
     assert "is of click, and the champion's of watch as a number" in commands.promote(tasks_project.load())["reason"]
 
 
@@ -134,9 +139,10 @@ def test_a_day_whose_label_has_gone_missing_is_broken(tasks_project):
     assert "share of rows that have a label buy is 0" in faults("quality.max_null_rise=null")
 
 
-def test_check_and_recmill_read_leave_out_null_labels(tasks_project, capsys):
+def test_null_labels_are_skipped_by_check_and_by_read(tasks_project, capsys):
     tasks_project.configure(model={"type": "ple", "tasks": ["buy", "click"]})
     assert check_pipeline(tasks_project.load())["warnings"] == []
+    # The rate of buy is given among the rows that have that label.
     assert "that count have buy" in " ".join(capsys.readouterr().err.split())
     batch = next(recmill.read(tasks_project.path, DAY1, DAY1))
     assert batch.weights.tolist() == batch.all_labels["click"].tolist() and batch.labels.isfinite().all()

@@ -17,7 +17,7 @@ from features.store.maintenance.writer_lease import hold_writer_lease
 from recmill.cli import app
 from tests.support.project import DAY1, Project, hash_key
 from tests.trainer.semantic.simulated import DIM, clustered_items
-from trainer.semantic.job import code_items
+from trainer.semantic.job import assign_codes
 
 IDS, VECTORS, _, _ = clustered_items(500)
 VAE = {"method": "rq_vae", "vae": {"hidden": [16], "latent_dim": 4, "steps": 20, "batch_size": 32}}
@@ -35,7 +35,7 @@ class SemanticProject(Project):
         return self.configure(semantic_ids={"vectors": "vectors.parquet", "codebooks": [4, 4, 4]} | settings)
 
     def assign_codes(self, *overrides, **options):
-        return code_items(self.load(*overrides), **options)
+        return assign_codes(self.load(*overrides), **options)
 
     def read_codes(self, name="semantic_ids.parquet"):
         return {row.pop("id"): row for row in pq.read_table(self.folder / name).to_pylist()}
@@ -53,26 +53,34 @@ def project(tmp_path):
     return SemanticProject(tmp_path).with_vectors().with_settings()
 
 
-def test_the_report_is_that_of_the_table(project):
+def test_the_report_matches_the_table(project):
     report = project.assign_codes()
     rows = project.read_codes()
     codes = np.array([[rows[id][f"sid_{level}"] for level in (1, 2, 3)] for id in IDS[:400]])
     residual = VECTORS[:400] / np.linalg.norm(VECTORS[:400], axis=1, keepdims=True)
-    total = residual.var(axis=0).sum()
-    for level, measures in zip(codes.T, report["levels"], strict=True):
-        counts = list(Counter(level).values())
-        for code in set(level):
-            residual[level == code] -= residual[level == code].mean(axis=0)
-        shares = {"used": len(counts) / 4, "perplexity": np.exp(entropy(counts)), "largest_share": max(counts) / 400}
-        assert measures == pytest.approx({"codes": 4, "error": residual.var(axis=0).sum() / total} | shares, rel=1e-3)
+    total_variance = residual.var(axis=0).sum()
+    for level_codes, measures in zip(codes.T, report["levels"], strict=True):
+        counts = list(Counter(level_codes).values())
+        for code in set(level_codes):
+            residual[level_codes == code] -= residual[level_codes == code].mean(axis=0)
+        code_usage = {
+            "used": len(counts) / 4,
+            "perplexity": np.exp(entropy(counts)),
+            "largest_share": max(counts) / 400,
+        }
+        assert measures == pytest.approx(
+            {"codes": 4, "error": residual.var(axis=0).sum() / total_variance} | code_usage, rel=1e-3
+        )
     sizes = Counter(map(tuple, codes))
     assert (report["collision_rate"], report["largest_bucket"]) == (1 - len(sizes) / 400, max(sizes.values()))
     assert len({row["sid"] for row in rows.values()}) == 400
-    for a, b, c, ordinal, whole, prefixes in map(dict.values, rows.values()):
-        assert (whole, prefixes) == (f"{a}_{b}_{c}_{ordinal}", f"{a}|{a}_{b}|{a}_{b}_{c}")
+    for row in rows.values():
+        assert list(row) == ["sid_1", "sid_2", "sid_3", "sid_ordinal", "sid", "sid_prefixes"]
+        assert row["sid"] == "{sid_1}_{sid_2}_{sid_3}_{sid_ordinal}".format(**row)
+        assert row["sid_prefixes"] == "{sid_1}|{sid_1}_{sid_2}|{sid_1}_{sid_2}_{sid_3}".format(**row)
 
 
-def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
+def test_codes_join_back_as_features_using_the_printed_yaml(spark, project):
     project.write_events(DAY1, user=[1, 2, 3], item=["0007", "0002", "7"])
     printed = CliRunner().invoke(app, ["semantic-ids", str(project.path), "--verbose"]).stdout
     assert "perplexity" in printed
@@ -85,6 +93,7 @@ def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
     assert rows["sid_prefixes__key"] == [*prefixes, []]
     project.gc()
     again = json.loads(CliRunner().invoke(app, ["semantic-ids", str(project.path), "--json", "--verbose"]).stdout)
+    # This run fits nothing, and at each level every item's vector still gives its stored code.
     assert (again["fitted"], again["new"], again["agreement"]) == (False, 0, [1, 1, 1])
 
 
@@ -95,6 +104,7 @@ def test_a_rerun_keeps_every_code_and_adds_new_items(project, settings):
     project.with_settings(**settings).assign_codes()
     before = project.read_codes()
     vectors_with_duplicates = np.concatenate([VECTORS[:400], VECTORS[:100]])
+    # Items 499 down to 50: the order is reversed, 100 items are new, and 50 are absent from the vectors.
     report = project.with_vectors(slice(None, 49, -1), vectors_with_duplicates).assign_codes()
     after = project.read_codes()
     assert (report["fitted"], report["new"], report["absent"], min(report["agreement"])) == (False, 100, 50, 1)
@@ -106,7 +116,7 @@ def test_a_full_prefix_overflows_into_ordinals(project, capsys):
     report = project.with_settings(collisions="reassign", codebooks=[4, 64]).assign_codes()
     lengths = Counter(row["sid"].count("_") + 1 for row in project.read_codes().values())
     assert lengths == {2: 256, 3: 144} and len({row["sid"] for row in project.read_codes().values()}) == 400
-    assert report["with_ordinal"] == 144 and "No last code was free for 144 items" in capsys.readouterr().err
+    assert report["with_ordinal"] == 144 and "No third_vector code was free for 144 items" in capsys.readouterr().err
 
 
 def test_the_order_of_rows_changes_nothing(project):
@@ -135,6 +145,7 @@ def test_vectors_of_another_space_need_a_refit(project, capsys):
 def test_a_few_moved_items_keep_their_codes_and_outlying_new_items_get_a_warning(project, capsys):
     project.assign_codes()
     before = project.read_codes()
+    # Items 0 to 3 take the next item's vector, and the new items point away from the clusters.
     changed = np.concatenate([VECTORS[1:5], VECTORS[4:400], -VECTORS[400:]])
     assert project.with_vectors(slice(500), changed).assign_codes()["agreement"] == [0.99] * 3
     stderr = capsys.readouterr().err
@@ -142,7 +153,7 @@ def test_a_few_moved_items_keep_their_codes_and_outlying_new_items_get_a_warning
     assert before.items() <= project.read_codes().items()
 
 
-def test_new_items_alone_are_coded_when_min_agreement_is_0(project):
+def test_a_file_of_only_new_items_is_coded_when_min_agreement_is_0(project):
     project.assign_codes()
     report = project.with_vectors(slice(400, 500)).assign_codes("semantic_ids.min_agreement=0")
     assert (report["items"], report["agreement"]) == (500, None)
@@ -161,17 +172,17 @@ def test_a_lost_or_damaged_fit_is_never_replaced_unasked(project):
     file = project.folder / FIT_FOLDER / "fit-000001.safetensors"
     older = file.read_bytes()
     project.with_vectors(slice(500)).assign_codes()
-    future = safetensors.numpy.save({"mean": np.ones(1)}, {"recmill.semantic_ids": '{"format_version": 2}'})
+    newer_format_bytes = safetensors.numpy.save({"mean": np.ones(1)}, {"recmill.semantic_ids": '{"format_version": 2}'})
     for content, message in (
-        (older[:-1] + b"x", "damaged .its checksum"),
+        (older[:-1] + b"x", r"damaged \(its checksum"),
         (older[:100], "damaged"),
-        (future, "format version 2.*Upgrade"),
-        (older, "did not give. Restore"),
+        (newer_format_bytes, "format version 2.*Upgrade"),
+        (older, "has codes that the newest fit .* did not give. Restore"),
     ):
         file.write_bytes(content)
         project.assert_refused(message)
     file.unlink()
-    project.assert_refused("did not give. Restore")
+    project.assert_refused("has codes that the newest fit .* did not give. Restore")
 
 
 def test_a_rerun_finishes_a_refit_whose_table_could_not_be_written(project, monkeypatch):
@@ -211,7 +222,7 @@ def test_no_other_file_is_overwritten(project, output, message):
 
 
 @pytest.mark.parametrize(
-    "spell",
+    "format_vector",
     [
         lambda numbers: '"' + ",".join(numbers) + '"',
         lambda numbers: '"[' + ", ".join(numbers) + ']"',
@@ -220,17 +231,20 @@ def test_no_other_file_is_overwritten(project, output, message):
         lambda numbers: '"' + " ".join(numbers).replace(".", ",") + '"',
     ],
 )
-def test_vectors_as_text_give_the_same_codes(project, spell):
+def test_vectors_as_text_give_the_same_codes(project, format_vector):
     project.assign_codes()
-    lines = [f"{id},{spell(list(map(str, vector.tolist())))}\n" for id, vector in zip(IDS[:400], VECTORS, strict=False)]
-    text = project.write("vectors.csv", "ID,Vector\n" + "".join(lines))
-    project.assign_codes("store=other", vectors=str(text), output=str(project.folder / "other.parquet"))
+    lines = [
+        f"{id},{format_vector(list(map(str, vector.tolist())))}\n"
+        for id, vector in zip(IDS[:400], VECTORS, strict=False)
+    ]
+    path = project.write("vectors.csv", "ID,Vector\n" + "".join(lines))
+    project.assign_codes("store=other", vectors=str(path), output=str(project.folder / "other.parquet"))
     assert project.read_codes("other.parquet") == project.read_codes()
 
 
-def three_items(last, id="c"):
-    """Returns the columns of two valid items and a third, which has the vector `last` and this id."""
-    return {"id": ["a", "b", id], "vector": [[1.0, 2.0], [2.0, 1.0], last]}
+def three_items(third_vector, id="c"):
+    """Returns the columns of two valid items and a third, which has the vector `third_vector` and this id."""
+    return {"id": ["a", "b", id], "vector": [[1.0, 2.0], [2.0, 1.0], third_vector]}
 
 
 @pytest.mark.parametrize(
@@ -244,13 +258,13 @@ def three_items(last, id="c"):
         (three_items([1, 2, 3]), "column vector: 1 of 3 values are not 2 long.*row 3"),
         (three_items(None), "column vector: 1 of 3 values are missing.*row 3"),
         (three_items([3, 1], id=None), "column id: 1 of 3 values are missing.*row 3"),
-        (three_items([3, 1], id="a"), 'on several rows .first: "a"'),
+        (three_items([3, 1], id="a"), r'on several rows \(first: "a"'),
         (three_items([2, 4]), "2 distinct vectors among 3 items cannot fill a codebook of 4"),
         ({"item": ["a"], "vector": [[1, 2]]}, 'no column "id", which semantic_ids.vectors.id needs'),
         ({"id": ["a"], "vector": [1.5]}, "one number a row"),
         ({"id": ["a"], "vector": [[[1], [2]]]}, "cannot be read as numbers"),
         ({"id": [], "vector": []}, "has no items"),
-        ("id,vector\na,1 2\nb,1 x\n", 'are not numbers .first: "x", line 3'),
+        ("id,vector\na,1 2\nb,1 x\n", r'are not numbers \(first: "x", line 3'),
         ("id,vector\na,1|2\nb,1|\n", 'hold NaN.*"b"'),
         ('{"id": 1, "embedding": [1, 2]}\n', "column vector: 1 of 1 values are missing"),
         ("", "is empty"),

@@ -10,7 +10,7 @@ from tests.support.model_server import model_server
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.servers import http_request
 from tests.support.simulated.tastes import SHELF_COUNT, SIDE_TABLE_ID_LIMIT, raw_events, sku
-from trainer.semantic.job import code_items
+from trainer.semantic.job import assign_codes
 
 USERS = [{"user": user, "hour": "0.05"} for user in ("3", "20", "41", "a stranger")]
 EXCLUDED = [[sku(3), sku(9)], [], [sku(5), "nothing"], [sku(0)]]
@@ -89,7 +89,7 @@ def test_bad_requests_are_refused_with_the_field_and_the_reason(train_on_tastes,
 def test_semantic_ids_are_made_of_a_models_item_vectors(train_on_tastes, tastes_with_models, tmp_path):
     train_on_tastes("dssm")
     pipeline = tastes_with_models.load("semantic_ids.codebooks=[6, 2]")
-    code_items(pipeline, str(tmp_path / "codes.parquet"), model="models:/dssm/1")
+    assign_codes(pipeline, str(tmp_path / "codes.parquet"), model="models:/dssm/1")
     codes = pq.read_table(tmp_path / "codes.parquet").to_pydict()
     assert sorted(codes["item"]) == sorted(map(sku, range(SIDE_TABLE_ID_LIMIT)))
     assert adjusted_rand_score([int(item[4:]) % SHELF_COUNT for item in codes["item"]], codes["sid_1"]) > 0.6

@@ -8,7 +8,7 @@ from tests.support.project import DAY4
 from trainer.stream.checkpoint import StreamProgress
 
 
-def test_a_damaged_file_is_named(streaming_shop):
+def test_the_error_names_the_damaged_file(streaming_shop):
     streaming_shop.send(streaming_shop.events(DAY4)[:100])
     streaming_shop.stream()
     for name in ("stream.json", "stream-user.safetensors", "dense.safetensors"):

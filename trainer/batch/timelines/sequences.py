@@ -29,22 +29,22 @@ class EventQuota:
 class TimelineSequencer:
     """A model's rules for turning rows and their events into sequences."""
 
-    features: FeatureSet
+    feature_set: FeatureSet
     width: int
     """The width of the model's tokens, which decides how much of the work is attention."""
     context: Sequence[str] = ()
     """Rows share a sequence only if they have the same events, the same time, and equal values of these features."""
     quota: EventQuota | None = None
-    stochastic_length: float | None = None
+    stochastic_length_alpha: float | None = None
     """The exponent alpha of HSTU's stochastic length."""
 
     def quota_for(self, timeline: str) -> EventQuota | None:
         """The quota, if its field belongs to that timeline."""
-        return self.quota if self.quota and self.quota.field in self.features.timelines[timeline].fields else None
+        return self.quota if self.quota and self.quota.field in self.feature_set.timelines[timeline].fields else None
 
     def max_events(self, timeline: str) -> int:
         """The most events of that timeline that a sequence can have."""
-        length = self.features.features[self.features.timelines[timeline].time_feature].step_count
+        length = self.feature_set.features[self.feature_set.timelines[timeline].time_feature].step_count
         quota = self.quota_for(timeline)
         return min(length, quota.id_count * quota.events_per_id) if quota else length
 
@@ -53,17 +53,17 @@ class TimelineSequencer:
     ) -> "TimelineSequences":
         """Groups the rows as `sequence_ids` [rows] says, or else by their events, time and context.
 
-        A sequence gets the events that its last row sees. `number_widths` is `InputLayout.number_widths`.
+        A sequence gets the events that its last row sees. `number_widths` has each dense feature's value count.
         """
         if sequence_ids is None:
             sequence_ids = self._group_equal_rows(batch, number_widths) if batch.timelines else np.arange(len(batch))
-        last_rows = len(sequence_ids) - 1 - np.unique(sequence_ids[::-1], return_index=True)[1]
+        last_rows = _last_occurrences(sequence_ids)
         spans = {name: row_spans[last_rows] for name, row_spans in batch.timelines.items()}
         lengths = {}
         for name, sequence_spans in spans.items():
             lengths[name] = sequence_spans.stops - sequence_spans.starts
             if quota := self.quota_for(name):
-                lengths[name] = _apply_quota(quota, sequence_spans, lengths[name], None)
+                lengths[name] = _count_kept(quota, sequence_spans, lengths[name])
         return TimelineSequences(self, batch, sequence_ids, spans, lengths)
 
     def _group_equal_rows(self, batch: FeatureBatch, number_widths: Mapping[str, int]) -> np.ndarray:
@@ -75,8 +75,10 @@ class TimelineSequencer:
         columns += list(batch.numbers[:, is_context].T.copy().view(np.int32))
         for name, bags in batch.bags.items():
             if name in self.context:
-                extras = [array.view(np.int32) for array in (bags.weights, bags.steps) if array is not None]
-                columns += [_hash_bags(values.astype(np.int64), bags.offsets) for values in (bags.ids, *extras)]
+                weights_and_steps = [array.view(np.int32) for array in (bags.weights, bags.steps) if array is not None]
+                columns += [
+                    _hash_bags(values.astype(np.int64), bags.offsets) for values in (bags.ids, *weights_and_steps)
+                ]
         return np.unique(np.stack(columns, 1), axis=0, return_inverse=True)[1].ravel()
 
 
@@ -92,7 +94,7 @@ class TimelineBatch:
     """[sequences]: the number of events in each sequence."""
     sequence_ids: np.ndarray
     """[rows]: the index of each row's sequence."""
-    future_events: np.ndarray
+    future_event_counts: np.ndarray
     """[rows]: how many events at the end of its sequence come after the row, and must be hidden from it."""
     row_times: np.ndarray
     """[rows], in microseconds."""
@@ -117,24 +119,25 @@ class TimelineSequences:
         Let N be `max_events`. A sequence of n events stays whole with probability N^alpha / n². Otherwise it keeps its
         last N^(alpha/2) events, or more if one of its rows would be left with no earlier event.
         """
-        alpha = self.sequencer.stochastic_length
+        alpha = self.sequencer.stochastic_length_alpha
         if not alpha:
             return self
         new_lengths = {}
         for name, lengths in self.lengths.items():
-            budget = self.sequencer.max_events(name) ** alpha
-            short_lengths = np.full(len(lengths), int(budget**0.5 + 1e-9))
-            np.maximum.at(short_lengths, self.sequence_ids, self._future_events(name) + 1)
-            stays_whole = rng.random(len(lengths)) * lengths**2 < budget
+            squared_length_limit = self.sequencer.max_events(name) ** alpha
+            # 1e-9 keeps a whole root from being rounded down by floating-point error.
+            short_lengths = np.full(len(lengths), int(squared_length_limit**0.5 + 1e-9))
+            np.maximum.at(short_lengths, self.sequence_ids, self._count_future_events(name) + 1)
+            stays_whole = rng.random(len(lengths)) * lengths**2 < squared_length_limit
             new_lengths[name] = np.where(stays_whole, lengths, np.minimum(lengths, short_lengths))
         return replace(self, lengths=new_lengths)
 
-    def count_rows_and_events(self, sequences: np.ndarray) -> tuple[int, int]:
-        """Returns the row count of the given sequences, and their event count in the timeline with the most events."""
-        events = max((int(lengths[sequences].sum()) for lengths in self.lengths.values()), default=0)
-        return int(np.bincount(self.sequence_ids)[sequences].sum()), events
+    def count_rows_and_events(self, sequence_indices: np.ndarray) -> tuple[int, int]:
+        """Returns the row count of the given sequences, and their largest event count over the timelines."""
+        events = max((int(lengths[sequence_indices].sum()) for lengths in self.lengths.values()), default=0)
+        return int(np.bincount(self.sequence_ids)[sequence_indices].sum()), events
 
-    def partition(self, count: int) -> list[np.ndarray]:
+    def split_by_work(self, count: int) -> list[np.ndarray]:
         """Divides the sequences into `count` shares of about equal work, each a sorted array of sequence indices."""
         costs = self._estimate_costs()
         if count <= 1:
@@ -153,27 +156,28 @@ class TimelineSequences:
         token_count = len(self.sequence_ids) + sum(int(lengths.sum()) for lengths in self.lengths.values())
         passes_per_rank = -(-token_count // (TOKENS_PER_SCORING_PASS * world_size))
         sequence_count = int(self.sequence_ids.max()) + 1
-        return self.partition(world_size * min(passes_per_rank, sequence_count))
+        return self.split_by_work(world_size * min(passes_per_rank, sequence_count))
 
-    def select(self, sequences: np.ndarray) -> tuple[np.ndarray, dict[str, TimelineBatch]]:
-        """Returns the indices of those sequences' rows, in the order of `sequences`, and their events by timeline."""
+    def select(self, sequence_indices: np.ndarray) -> tuple[np.ndarray, dict[str, TimelineBatch]]:
+        """Returns the indices of those sequences' rows, in the order given, and their events by timeline."""
         new_ids = np.full(self.sequence_ids.max() + 1, -1)
-        new_ids[sequences] = np.arange(len(sequences))
+        new_ids[sequence_indices] = np.arange(len(sequence_indices))
         row_indices = np.flatnonzero(new_ids[self.sequence_ids] >= 0)
         row_indices = row_indices[np.argsort(new_ids[self.sequence_ids[row_indices]], kind="stable")]
         timelines = {}
         for name, all_spans in self.spans.items():
-            spans = all_spans[sequences]
-            lengths = self.lengths[name][sequences]
-            event_indices = concat_ranges(spans.stops - lengths, lengths)
+            spans = all_spans[sequence_indices]
+            lengths = self.lengths[name][sequence_indices]
             if quota := self.sequencer.quota_for(name):
-                _apply_quota(quota, spans, lengths, event_indices)
+                event_indices = _kept_indices(quota, spans, lengths)
+            else:
+                event_indices = concat_ranges(spans.stops - lengths, lengths)
             timelines[name] = TimelineBatch(
                 events=spans.log.events.take(event_indices),
                 times=spans.log.times[event_indices],
                 lengths=lengths,
                 sequence_ids=new_ids[self.sequence_ids[row_indices]],
-                future_events=self._future_events(name)[row_indices],
+                future_event_counts=self._count_future_events(name)[row_indices],
                 row_times=self.batch.timelines[name].row_times[row_indices],
             )
         return row_indices, timelines
@@ -183,20 +187,36 @@ class TimelineSequences:
         row_counts = np.bincount(self.sequence_ids).astype(float)
         costs = row_counts
         for lengths in self.lengths.values():
+            # An event meets half of the other events and all the rows, at 2 * width multiplications a pair. Its linear
+            # layers take about 6 * width². The + 1 gives an empty history a cost too.
             costs = costs + (lengths + 1) * (1 + (lengths + 2 * row_counts) / (6 * self.sequencer.width))
         return costs
 
-    def _future_events(self, timeline: str) -> np.ndarray:
+    def _count_future_events(self, timeline: str) -> np.ndarray:
         """[rows]: how many of its sequence's events come after each row."""
         return self.spans[timeline].stops[self.sequence_ids] - self.batch.timelines[timeline].stops
 
 
-def _apply_quota(quota: EventQuota, spans: EventSpans, max_lengths: np.ndarray, out: np.ndarray | None) -> np.ndarray:
-    """Returns how many events of each span the quota keeps, up to `max_lengths`.
+def _last_occurrences(ids: np.ndarray) -> np.ndarray:
+    """Returns the index at which each distinct id last occurs, in ascending order of the ids."""
+    _, first_in_reversed = np.unique(ids[::-1], return_index=True)
+    return len(ids) - 1 - first_in_reversed
 
-    If `out` is given, the kept events' indices in the log are written to it. `max_lengths` must then be the counts that
-    an earlier call returned, and `out` as long as their sum.
-    """
+
+def _count_kept(quota: EventQuota, spans: EventSpans, max_lengths: np.ndarray) -> np.ndarray:
+    """Returns how many events of each span the quota keeps, up to `max_lengths`."""
+    return _apply_quota(quota, spans, max_lengths, out=None)
+
+
+def _kept_indices(quota: EventQuota, spans: EventSpans, lengths: np.ndarray) -> np.ndarray:
+    """Returns the log indices of each span's last `lengths` kept events. `lengths` is at most `_count_kept`."""
+    event_indices = np.zeros(lengths.sum(), np.int64)
+    _apply_quota(quota, spans, lengths, out=event_indices)
+    return event_indices
+
+
+def _apply_quota(quota: EventQuota, spans: EventSpans, max_lengths: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    """Returns the counts of kept events. If `out` is given, their indices in the log are also written to it."""
     bags = spans.log.events.bags[quota.field]
     return _scan_quota(
         bags.ids, bags.offsets, spans.starts, spans.stops, quota.id_count, quota.events_per_id, max_lengths, out

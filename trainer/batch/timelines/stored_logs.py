@@ -49,7 +49,7 @@ class StoredEventLogs:
         """The events that stored rows see, by timeline. The rows must have the `timeline_columns`."""
         spans = {}
         for name, timeline in self.features.timelines.items():
-            keys, until, ties = (rows[column].fill_null(NO_KEY).to_numpy() for column in timeline.columns)
+            keys, until, ties = (rows[column].fill_null(NO_KEY).to_numpy() for column in timeline.pointer_columns)
             row_times = rows[TIME_COLUMN].cast(pa.int64()).to_numpy()
             max_events = timeline_clock(self.features, timeline).length
             spans[name] = self.logs[name].spans(keys, until, ties, row_times, max_events)

@@ -31,7 +31,7 @@ class TimelineTensors:
     """[sequences]: the number of events in each sequence."""
     sequence_ids: Tensor
     """[rows]: the index of each row's sequence."""
-    future_events: Tensor
+    future_event_counts: Tensor
     """[rows]: how many events at the end of its sequence come after the row, and must be hidden from it."""
 
     @classmethod
@@ -44,7 +44,7 @@ class TimelineTensors:
             row_times=to_device(batch.row_times // SECOND),
             lengths=torch.from_numpy(batch.lengths),
             sequence_ids=torch.from_numpy(batch.sequence_ids),
-            future_events=torch.from_numpy(batch.future_events),
+            future_event_counts=torch.from_numpy(batch.future_event_counts),
         )
 
     def with_embeddings(self, fields: Sequence[Tensor]) -> "TimelineTensors":
@@ -68,5 +68,5 @@ class TimelineTensors:
             row_times=self.row_times[rows],
             lengths=self.lengths[start:stop],
             sequence_ids=self.sequence_ids[rows] - start,
-            future_events=self.future_events[rows],
+            future_event_counts=self.future_event_counts[rows],
         )

@@ -14,7 +14,9 @@ class Rule(Section):
 
     metric: MetricName = "auc"
     min_gain: float | None = None
+    """The least by which the challenger's metric must be better than the champion's."""
     max_loss: float | None = None
+    """The most by which the challenger's metric may be worse. It has nothing to do with the loss function."""
     slice: str | None = None
     value: str | None = None
     min_rows: int = Field(100, gt=0)
@@ -40,6 +42,7 @@ class PromoteSpec(Section):
     """The gate's thresholds."""
 
     min_auc: float = Field(0.5, ge=0, le=1)
+    """The lowest AUC that passes. A value under 0.5 also waives the comparison with the trivial baseline."""
     max_auc_drop: float = Field(0.005, ge=-1, le=1)
     max_loss_rise: float = Field(0.01, ge=-1)
     """For a task that has no AUC: how much the loss may rise, as a share of the champion's loss."""
@@ -50,7 +53,7 @@ class PromoteSpec(Section):
     calibration: tuple[float, float] | None = None
     """The lowest and highest mean prediction allowed, as multiples of the mean label."""
     chance_margin: float | None = Field(0.02, ge=0, le=0.5)
-    """An AUC within this of 0.5 counts as chance."""
+    """An AUC within this of 0.5 counts as chance. None waives the comparison with the trivial baseline."""
     rules: list[Rule] = Field([])
     keep_champions: int = Field(3, ge=0)
     """How many former champions are kept, so that they can be rolled back to."""

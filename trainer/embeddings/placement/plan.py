@@ -25,6 +25,7 @@ class Machine:
     device: str
     ranks: int
     local_ranks: int
+    """How many of the ranks are on one host."""
     host_memory: int
     device_memory: int
 
@@ -55,6 +56,7 @@ class TablePlan:
     host_budget: int
     """The bytes that tables may take in each rank's host memory."""
     servers: int = 0
+    """The number of parameter servers."""
 
     @property
     def bytes(self) -> list[int]:

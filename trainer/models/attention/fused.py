@@ -14,6 +14,7 @@ from trainer.models.attention.triton_kernels import BIAS_COPIES, key_block_kerne
 
 MAX_HEAD_DIM = 256
 NO_WINDOW = 2**30
+"""A window longer than any sequence, which the kernels get when there is none."""
 
 Stage = Literal["forward", "grad_q", "grad_kv"]
 

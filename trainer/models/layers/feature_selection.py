@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 TEMPERATURE = 0.1
+"""The temperature of the relaxed Bernoulli gates. The lower it is, the nearer a gate is to 0 or 1."""
 INITIAL_KEEP_PROBABILITY = 0.9
 """At 0.5, features that are useful only in combination would be dropped before the model learns the combination."""
 LOG_ODDS_SCALE = 3

@@ -6,15 +6,15 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from features.runtime.errors import RecmillError, did_you_mean
-from trainer.models.base import RankingModel, Sizes
+from trainer.models.base import DenseModel, Sizes
 from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.multitask.layers import MixtureOfExperts, TaskTowers
 
 
-class MultiTaskModel(RankingModel):
+class MultiTaskModel(DenseModel):
     """A model that ends in an MLP for each task, whose hidden sizes are the option `tower`."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         tower: Sizes = (32,)
 
     def task_towers(self, width: int, inputs: ModelInputs) -> TaskTowers:

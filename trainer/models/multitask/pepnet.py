@@ -6,7 +6,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from trainer.models.base import RankingModel, Sizes
+from trainer.models.base import DenseModel, Sizes
 from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.layers.mlp import Mlp
 from trainer.models.multitask.layers import TaskTowers
@@ -27,10 +27,10 @@ class GateUnit(nn.Module):
         return 2 * self.layers(torch.cat([prior, x.detach()], 1)).sigmoid()
 
 
-class PEPNet(RankingModel):
+class PEPNet(DenseModel):
     """EPNet gates the inputs by the group `domain`. PPNet gates each layer of the towers by the group `prior`."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         hidden: Sizes = Field((64, 32), min_length=1)
         gate_hidden: PositiveInt = 32
 

@@ -4,7 +4,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
@@ -21,10 +21,10 @@ class CrossLayer(nn.Module):
         return x0 * self.weights(x) + self.bias + x
 
 
-class DCN(RankingModel):
+class DCN(DenseModel):
     """A cross network beside an MLP, with a linear head over both."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         cross_layers: PositiveInt = 3
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:

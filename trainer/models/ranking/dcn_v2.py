@@ -7,14 +7,14 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from trainer.kernels.linear import OneDnnLinear
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
-class DCNv2(RankingModel):
+class DCNv2(DenseModel):
     """A cross network and an MLP, side by side or with the MLP on top."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         cross_layers: PositiveInt = 2
         rank: PositiveInt | None = None
         structure: Literal["parallel", "stacked"] = "parallel"

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer.kernels.factorization_machine import deepfm_inputs, sum_pairwise_dots
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.inputs import ModelInputs
 from trainer.models.ranking.wide import Wide
 
 
-class DeepFM(RankingModel):
+class DeepFM(DenseModel):
     """The sum of a linear model, the dot products of all pairs of fields, and an MLP.
 
     With one output and no groups, a fused kernel computes the linear part, the dot products and the MLP's input.
@@ -20,7 +20,7 @@ class DeepFM(RankingModel):
     has_first_order_weights = True
     flat_input_weights = ("deep.0.weight",)
 
-    def __init__(self, config: RankingModel.Config, inputs: ModelInputs) -> None:
+    def __init__(self, config: DenseModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.dim = config.embedding_dim
         self.is_fused = inputs.outputs == 1 and not inputs.groups

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from trainer.models.base import Activation, RankingModel
+from trainer.models.base import Activation, DenseModel
 from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
-class DIN(RankingModel):
+class DIN(DenseModel):
     """DIN's MLP. Its attention is `DinAttention`, which is in the input encoder so that other models can use it too."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         activation: Activation = "dice"
 
     flat_input_weights = ("deep.0.weight",)

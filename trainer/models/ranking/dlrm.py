@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from trainer.kernels.dot_interaction import dot_interaction
-from trainer.models.base import RankingModel, Sizes
+from trainer.models.base import DenseModel, Sizes
 from trainer.models.inputs import ModelInputs
 
 
-class DLRM(RankingModel):
+class DLRM(DenseModel):
     """A bottom MLP over the dense features, the dot interaction, and a top MLP."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         dense_hidden: Sizes = (64,)
 
     pair_indices: Tensor

@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from trainer.models.base import NORM_EPSILON, RankingModel
+from trainer.models.base import NORM_EPSILON, DenseModel
 from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.layers.mlp import Mlp
 
@@ -24,10 +24,10 @@ class MaskBlock(nn.Module):
         return self.layer(self.mask(instance) * hidden)
 
 
-class MaskNet(RankingModel):
+class MaskNet(DenseModel):
     """Mask blocks side by side or in series, and an MLP over their output."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         blocks: PositiveInt = 2
         block_dim: PositiveInt = 64
         ratio: PositiveFloat = 1

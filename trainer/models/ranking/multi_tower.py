@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from trainer.models.base import RankingModel, Sizes
+from trainer.models.base import DenseModel, Sizes
 from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
-class MultiTower(RankingModel):
+class MultiTower(DenseModel):
     """Each of `model.groups` has a tower. Ungrouped features get a tower for each kind: ids, numbers and sequences."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         tower: Sizes = (64,)
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:

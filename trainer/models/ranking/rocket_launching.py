@@ -3,14 +3,14 @@
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from trainer.models.base import RankingModel, Sizes, TaskLosses
+from trainer.models.base import DenseModel, Sizes, TaskLosses
 from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
-class RocketLaunching(RankingModel):
+class RocketLaunching(DenseModel):
     """Two MLPs over optional shared layers. Both learn from the labels, and the light MLP also from the booster."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         shared: Sizes = ()
         booster: Sizes = (256, 128, 64)
         hint: NonNegativeFloat = 0.01

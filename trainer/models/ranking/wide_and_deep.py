@@ -2,18 +2,18 @@
 
 from torch import Tensor
 
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.inputs import ModelInputs
 from trainer.models.ranking.wide import Wide
 
 
-class WideAndDeep(RankingModel):
+class WideAndDeep(DenseModel):
     """The sum of a linear model of the group `wide` and an MLP of the group `deep`."""
 
     has_first_order_weights = True
     flat_input_weights = ("deep.0.weight",)
 
-    def __init__(self, config: RankingModel.Config, inputs: ModelInputs) -> None:
+    def __init__(self, config: DenseModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.wide = Wide(inputs)
         self.deep_group = inputs.group("deep")

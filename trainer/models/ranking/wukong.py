@@ -4,7 +4,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from trainer.models.base import NORM_EPSILON, RankingModel, Sizes
+from trainer.models.base import NORM_EPSILON, DenseModel, Sizes
 from trainer.models.inputs import ModelInputs
 from trainer.models.layers.mlp import Mlp
 
@@ -34,10 +34,10 @@ class WuKongLayer(nn.Module):
         return self.norm(torch.cat([fm_vectors, linear_vectors], 1) + self.residual(vectors.mT).mT)
 
 
-class WuKong(RankingModel):
+class WuKong(DenseModel):
     """A bottom MLP that turns the dense features into one more vector, a stack of WuKong layers, and a top MLP."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         layers: PositiveInt = 2
         fm_vectors: PositiveInt = 4
         linear_vectors: PositiveInt = 12

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from features.runtime.errors import RecmillError
-from trainer.models.base import RankingModel, Sizes
+from trainer.models.base import DenseModel, Sizes
 from trainer.models.inputs import ModelInputs
 from trainer.models.ranking.wide import Wide
 
@@ -35,10 +35,10 @@ class CIN(nn.Module):
         return torch.cat(pooled, 1)
 
 
-class XDeepFM(RankingModel):
+class XDeepFM(DenseModel):
     """The sum of a linear model, a CIN and an MLP, which read the groups `wide`, `cin` and `deep`."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         cin: Sizes = Field((16, 16), min_length=1)
 
     has_first_order_weights = True

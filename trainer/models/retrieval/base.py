@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from trainer.models.base import EmbeddingDim, RankingModel, Sizes
+from trainer.models.base import DenseModel, EmbeddingDim, Sizes
 from trainer.models.inputs import FeatureGroup, ModelInputs
 from trainer.models.retrieval.layers import ResidualTower
 
@@ -41,10 +41,10 @@ class ContrastiveBatch(Protocol):
         """[this rank's candidates, ...] -> [candidates, ...]. Gradients flow back to every rank."""
 
 
-class RetrievalModel(RankingModel):
+class RetrievalModel(DenseModel):
     """A model that encodes users and items separately, so that a catalogue's vectors are computed only once."""
 
-    class Config(RankingModel.Config):
+    class Config(DenseModel.Config):
         embedding_dim: EmbeddingDim = 64
         hidden: Sizes = (128,)
         output_dim: PositiveInt | None = None

@@ -19,7 +19,7 @@ from trainer.batch.timelines.sequences import EventQuota, TimelineSequencer
 from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
 from trainer.models.attention.masks import AttentionMask
-from trainer.models.base import Activation, RankingModel, Sizes
+from trainer.models.base import Activation, DenseModel, Sizes
 from trainer.models.inputs import FeatureGroup, ModelInputs, flatten_inputs
 from trainer.models.layers.mlp import Mlp
 from trainer.models.sequential.hstu_layers import ProductionLayer
@@ -52,10 +52,10 @@ class TruncationSpec(Section):
     events: NonNegativeInt
 
 
-class DLRMHSTU(RankingModel):
+class DLRMHSTU(DenseModel):
     """Multiplies the transducers' output for a candidate by an MLP of its features. An MLP head gives the logits."""
 
-    class Config(StackConfig, RankingModel.Config):
+    class Config(StackConfig, DenseModel.Config):
         width: PositiveInt = 32
         hidden: Sizes = (32,)
         token_hidden: Sizes = (32,)

@@ -32,7 +32,7 @@ class HSTU(NextItemModel):
         """
         device = tokens.device
         event_count = len(timeline.times)
-        is_final = timeline.future_events == 0
+        is_final = timeline.future_event_counts == 0
         final_sequences = timeline.sequence_ids[is_final]
         copy_counts = torch.bincount(final_sequences, minlength=len(lengths))
 
@@ -42,7 +42,7 @@ class HSTU(NextItemModel):
         tokens_with_next = torch.arange(event_count) + torch.repeat_interleave(timeline.lengths)
         last_tokens = lengths.cumsum(0) - 1
         source_tokens = concat(tokens_with_next, last_tokens[final_sequences])
-        output_tokens = (concat.lengths.cumsum(0) - copy_counts)[timeline.sequence_ids] - timeline.future_events
+        output_tokens = (concat.lengths.cumsum(0) - copy_counts)[timeline.sequence_ids] - timeline.future_event_counts
         output_tokens[is_final] = concat.destinations[1]
 
         times = torch.cat([timeline.times, timeline.row_times[upload(is_final.nonzero()[:, 0], device)]])

@@ -56,7 +56,9 @@ class NextItemModel(TwoTowerModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.sequencer = TimelineSequencer(inputs.feature_set, config.dim, stochastic_length=config.stochastic_length)
+        self.sequencer = TimelineSequencer(
+            inputs.feature_set, config.dim, stochastic_length_alpha=config.stochastic_length
+        )
         (timeline,) = inputs.feature_set.timelines
         self.max_length = self.sequencer.max_events(timeline) + 1
         # The start token, the position embeddings, and the projections of numbers. The names are stored keys.

@@ -13,6 +13,7 @@ from trainer.models.sequential.next_item import NextItemModel
 from trainer.models.sequential.stack import run_layer
 
 MIN_BUCKET_LENGTH = 32
+"""Sequences are grouped by length in powers of two. All those up to this length form one group."""
 
 
 class PerSequenceAttention:
@@ -105,5 +106,5 @@ class SASRec(NextItemModel):
         attend = PerSequenceAttention(lengths) if tokens.is_cpu else BucketedAttention(lengths, tokens.device)
         for layer in self.layers:
             tokens = run_layer(layer, tokens, attend, recompute=self.config.recompute)
-        output_tokens = lengths.cumsum(0)[timeline.sequence_ids] - 1 - timeline.future_events
+        output_tokens = lengths.cumsum(0)[timeline.sequence_ids] - 1 - timeline.future_event_counts
         return tokens.index_select(0, upload(output_tokens, tokens.device))

@@ -14,7 +14,7 @@ from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.embeddings.model_tables import ModelTables
 from trainer.embeddings.penalty import penalty_shares
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.output_biases import OutputBias
 from trainer.objectives.base import Objective, StepSums, TrainBatch
 from trainer.objectives.ranking.base_rates import BaseRates
@@ -39,7 +39,7 @@ Batch = TypeVar("Batch", bound=RankingBatch)
 class RankingObjective(Objective[Batch]):
     """The loss is the sum over the tasks of each one's weight times its loss (see `trainer.losses`)."""
 
-    def __init__(self, pipeline: Pipeline, model: RankingModel, tables: ModelTables) -> None:
+    def __init__(self, pipeline: Pipeline, model: DenseModel, tables: ModelTables) -> None:
         super().__init__(pipeline, model, tables)
         self.tasks = pipeline.tasks
         self.task_weights = TaskWeights(

@@ -42,7 +42,7 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
             self.batch_rng(rows)
         )
         accumulate = self.settings.accumulate
-        parts = sequences.partition(self.ranks.count * accumulate)
+        parts = sequences.split_by_work(self.ranks.count * accumulate)
         micro_batches_by_rank = [parts[start : start + accumulate] for start in range(0, len(parts), accumulate)]
         by_rank = [np.concatenate(micro_batches) for micro_batches in micro_batches_by_rank]
         local_rows, events = sequences.select(by_rank[self.ranks.rank])

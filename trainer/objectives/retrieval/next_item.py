@@ -64,7 +64,7 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
             user_inputs, self.layout.number_widths, rows.extras[RUN_COLUMN].to_numpy()
         )
         sequences = sequences.with_stochastic_length(rng)
-        by_rank = sequences.partition(self.ranks.count)
+        by_rank = sequences.split_by_work(self.ranks.count)
         candidates_by_rank = [
             np.union1d(np.arange(len(negatives)), targets[np.isin(sequences.sequence_ids, rank_sequences)])
             for rank_sequences in by_rank

@@ -10,6 +10,7 @@ from trainer.models.retrieval.tdm import TDM
 from trainer.objectives.retrieval.two_tower import TwoTowerObjective
 
 CROWDED_LEAF_ITEMS = 256
+"""A tree counts as too shallow if its leaves have more items than this on average."""
 
 
 class TreeObjective(TwoTowerObjective):

@@ -56,6 +56,7 @@ class TwoTowerBatch(TrainBatch):
     exception_indices: Tensor
     """Flat indices in [local users, candidates] of the pairs that have `exception_offsets` instead."""
     exception_offsets: Tensor
+    """What is added to the logit of each pair in `exception_indices`."""
     l2_weights: Tensor
     """[padded rows, 2]: the L2 penalty's weight for each input row's user, and for its item."""
 

@@ -20,7 +20,7 @@ from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sequences import resolve_features
 from trainer.config.towers import TOWERS
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.models.retrieval.base import RetrievalModel
 from trainer.serving.stored.export import Export
 
@@ -47,7 +47,7 @@ class TowerInputs:
         }
 
     @classmethod
-    def of_export(cls, model: RankingModel, export: Export) -> Self:
+    def of_export(cls, model: DenseModel, export: Export) -> Self:
         """Makes the inputs for `model`, which is the dense module of the retrieval model in `export`."""
         assert isinstance(model, RetrievalModel)
         return cls(model, export.model, export.features)

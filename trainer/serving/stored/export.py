@@ -128,6 +128,7 @@ class ExportRecord(Versioned):
     """The `type` of the pipeline's `model` section. `options` and `parts` hold the rest of that section."""
     options: dict[str, Any]
     parts: dict[str, Any] = Field({})
+    """The keys of the `model` section that are not the model class's own `options`."""
     null_values: dict[str, list[str]]
     """The texts that mean null, by column, as each side table has its own."""
     decimals: dict[str, str]

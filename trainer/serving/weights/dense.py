@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.models.base import ModelWithEncoder, RankingModel
+from trainer.models.base import DenseModel, ModelWithEncoder
 from trainer.models.building import build_model
 from trainer.serving.stored.export import Export
 
@@ -30,24 +30,24 @@ def program_target(compiled: bool) -> str:
     return f"torch {torch.__version__} on {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
 
 
-def build_dense_module(export: Export) -> RankingModel:
+def build_dense_module(export: Export) -> DenseModel:
     """Returns the export's module with random weights, and leaves torch's random state as it was."""
     with torch.random.fork_rng([]):
         return build_model(export.model, export.tasks, export.features).eval()
 
 
-def weight_bytes(module: RankingModel) -> int:
+def weight_bytes(module: DenseModel) -> int:
     """The size of a module's parameters and buffers."""
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def dense_with_weights(module: RankingModel, weights: Mapping[str, np.ndarray], device: torch.device) -> DenseForward:
+def dense_with_weights(module: DenseModel, weights: Mapping[str, np.ndarray], device: torch.device) -> DenseForward:
     """Loads a state dict into `module`, moves it to `device`, and returns its forward function."""
     module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     return ModelWithEncoder(module).to(device).requires_grad_(False)
 
 
-def load_dense(export: Export, module: RankingModel, device: torch.device) -> tuple[DenseForward, str | None]:
+def load_dense(export: Export, module: DenseModel, device: torch.device) -> tuple[DenseForward, str | None]:
     """Returns the export's program, or else the plain module, and a warning if it has a program that cannot run here.
 
     `module` gets the export's weights in either case.

@@ -11,7 +11,7 @@ from features.runtime.errors import BadValues
 from trainer.batch.feature_batch import FeatureBatch, look_up_keys
 from trainer.batch.input_layout import InputLayout
 from trainer.batch.timelines.timeline_tensors import TimelineTensors
-from trainer.models.base import RankingModel
+from trainer.models.base import DenseModel
 from trainer.serving.weights.tables import ScoringTables
 
 
@@ -27,7 +27,7 @@ def dense_inputs(
 
 
 def run_forward(
-    batch: FeatureBatch, model: RankingModel, tables: ScoringTables, dense: Callable[..., Tensor], device: torch.device
+    batch: FeatureBatch, model: DenseModel, tables: ScoringTables, dense: Callable[..., Tensor], device: torch.device
 ) -> Tensor:
     """Returns `dense(embeddings, numbers, *timelines)` for all rows of the batch, in their order: [rows, ...]."""
     layout, batch_size = model.front.layout, model.front.layout.scoring_batch_size
@@ -44,7 +44,7 @@ def run_forward(
     for row_indices, timelines in map(sequences.select, sequences.scoring_passes()):
         histories = []
         for events in timelines.values():
-            bags = look_up_keys(events.events, model.sequencer.features, tables.maps).bags
+            bags = look_up_keys(events.events, model.sequencer.feature_set, tables.maps).bags
             vectors = tables.pool(bags).unflatten(0, (len(bags), len(events.times)))
             tensors = TimelineTensors.from_batch(events, lambda array: torch.from_numpy(array).to(device))
             histories.append(tensors.with_embeddings(vectors.unbind()))
@@ -55,7 +55,7 @@ def run_forward(
 
 @torch.inference_mode()
 def finite_outputs(
-    batch: FeatureBatch, model: RankingModel, tables: ScoringTables, dense: Callable[..., Tensor], device: torch.device
+    batch: FeatureBatch, model: DenseModel, tables: ScoringTables, dense: Callable[..., Tensor], device: torch.device
 ) -> np.ndarray:
     """Returns the outputs of all tasks, [rows, outputs]. Raises `BadValues` for rows with NaN or infinite ones."""
     outputs = run_forward(batch, model, tables, dense, device).cpu().numpy().reshape(len(batch), -1)

@@ -17,6 +17,7 @@ POSITION_COLUMNS = [PARTITION, OFFSET, ROW_IN_MESSAGE]
 """Every row in the stream has these columns, which say where in Kafka it came from."""
 DATA_ERRORS = (RecmillError, pa.ArrowException)
 MAX_RECORD_LENGTH = 4096
+"""How many characters of a rejected record are kept."""
 
 
 @dataclass(frozen=True, order=True)
@@ -34,7 +35,7 @@ def reject_reason(error: Exception) -> str:
     """Returns the error as one short line. It quotes the bad value only if there is just one."""
     if not isinstance(error, BadValues):
         return str(error).strip().splitlines()[0][:500]
-    example = f" ({excerpt(error.example)})" if len(error.rows) == 1 and error.example is not None else ""
+    example = f" ({excerpt(error.example)})" if len(error.bad_row_indices) == 1 and error.example is not None else ""
     return f"{error.subject}: {error.problem}{example}"
 
 
@@ -65,7 +66,7 @@ def _apply_to_table(function: Callable[[pa.Table], Result], rows: pa.Table, reje
             return [function(rows)]
         except DATA_ERRORS as error:
             if isinstance(error, BadValues) and error.total == len(rows):
-                bad_rows = error.rows
+                bad_rows = error.bad_row_indices
             elif (retyped := _null_columns_as_text(rows)).schema != rows.schema:
                 rows = retyped
                 continue

@@ -129,7 +129,7 @@ class StreamFeaturizer:
         past_values, late_counts = {}, []
         for name, state in self.feature_states.items():
             events = pa.Table.from_struct_array(all_rows[_EVENT + name]).append_column("time", all_rows[TIME_COLUMN])
-            values, late_count = state.advance(events, day)
+            values, late_count = state.compute_and_append(events, day)
             past_values[_PAST_VALUE + name] = values.take(np.argsort(order))
             late_counts.append(late_count)
         self.counts["late"] += max(late_counts)

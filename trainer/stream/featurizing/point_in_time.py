@@ -11,7 +11,7 @@ from features.columns.hashing import NO_KEY
 from features.columns.times import HOUR
 from features.engine.point_in_time import (
     compact_events,
-    counted_events,
+    eligible_events,
     empty_events,
     events_for_keys,
     scatter_values,
@@ -27,63 +27,68 @@ from features.store.store import Store
 MIN_EVENTS_TO_COMPACT = 32_768
 
 
-def should_compact(recent: pa.Table, settled: pa.Table) -> bool:
-    """Returns whether there are enough recent events to be worth merging into the settled ones."""
-    return len(recent) > max(MIN_EVENTS_TO_COMPACT, len(settled) // 16)
+def should_merge(recent: pa.Table, merged: pa.Table) -> bool:
+    """Returns whether there are enough recent events to be worth merging into the large table."""
+    return len(recent) > max(MIN_EVENTS_TO_COMPACT, len(merged) // 16)
 
 
 class StreamFeatureState:
-    """The past events of one point-in-time feature, in a large sorted table `settled` and a small one, `recent`.
+    """The past events of one point-in-time feature, in a large sorted table `merged` and a small one, `recent`.
 
-    Events before the time `horizon` are compacted, so that a popular key is cheap to look up. The horizon follows the
-    newest events at a distance of `lateness`. Both are in microseconds.
+    Events before the time `watermark` are compacted, so that a popular key is cheap to look up. The watermark follows
+    the newest events at a distance of `lateness`. `watermark` and `lateness` are in microseconds.
     """
 
     def __init__(
-        self, feature: PointInTimeFeature, zone: str, lateness: int, events: pa.Table, settled_count: int, horizon: int
+        self, feature: PointInTimeFeature, zone: str, lateness: int, events: pa.Table, merged_count: int, watermark: int
     ) -> None:
-        self.feature, self.zone, self.lateness, self.horizon = feature, zone, lateness, horizon
-        self.settled, self.recent = events[:settled_count], events[settled_count:]
+        self.feature, self.zone, self.lateness, self.watermark = feature, zone, lateness, watermark
+        self.merged, self.recent = events[:merged_count], events[merged_count:]
 
     @property
     def events(self) -> pa.Table:
-        """The settled events and then the recent ones, as a checkpoint stores them."""
-        return pa.concat_tables([self.settled, self.recent])
+        """The merged events and then the recent ones, as a checkpoint stores them."""
+        return pa.concat_tables([self.merged, self.recent])
 
-    def advance(self, rows: pa.Table, day: date) -> tuple[pa.Array, int]:
+    def compute_and_append(self, rows: pa.Table, day: date) -> tuple[pa.Array, int]:
         """Computes the feature for rows of one day, and then adds them to the events.
 
-        Returns each row's value, and how many rows got none because they are from before the horizon.
+        Returns each row's value, and how many rows got none because they are from before the watermark.
         """
         keys, times = rows["key"].to_numpy(), rows["time"].to_numpy()
-        keyed = np.flatnonzero(keys != NO_KEY)
-        earlier = pa.concat_tables(events_for_keys(events, keys[keyed]) for events in (self.settled, self.recent))
+        keyed_indices = np.flatnonzero(keys != NO_KEY)
+        earlier = pa.concat_tables(
+            events_for_keys(events, keys[keyed_indices]) for events in (self.merged, self.recent)
+        )
         if self.feature.refresh == "daily":
             earlier = earlier.filter(earlier["time"].to_numpy() < day_span(day, self.zone)[0])
-        rows, on_time = rows.take(keyed), np.flatnonzero(times[keyed] >= self.horizon)
-        values = pa.concat_arrays(list(values_for_day(self.feature, earlier, rows, day, self.zone))).take(on_time)
-        self.recent = sort_events(pa.concat_tables([self.recent, counted_events(rows)]))
-        if should_compact(self.recent, self.settled):
+        keyed_rows = rows.take(keyed_indices)
+        on_time_among_keyed = np.flatnonzero(times[keyed_indices] >= self.watermark)
+        values = pa.concat_arrays(list(values_for_day(self.feature, earlier, keyed_rows, day, self.zone)))
+        self.recent = sort_events(pa.concat_tables([self.recent, eligible_events(keyed_rows)]))
+        if should_merge(self.recent, self.merged):
             # One event with a wrong clock cannot move the median.
             self.compact(int(np.median(self.recent["time"].to_numpy())) - self.lateness)
-        return scatter_values([values], keyed[on_time], len(keys)), len(keyed) - len(on_time)
+        on_time_values = values.take(on_time_among_keyed)
+        late_count = len(keyed_indices) - len(on_time_among_keyed)
+        return scatter_values([on_time_values], keyed_indices[on_time_among_keyed], len(rows)), late_count
 
-    def compact(self, horizon: int) -> None:
-        """Settles all events, and compacts those before `horizon`. No row from then on gets another value for it."""
-        self.horizon = max(self.horizon, horizon)
+    def compact(self, watermark: int) -> None:
+        """Merges all events, and compacts those before `watermark`. Rows at or after it keep their values."""
+        self.watermark = max(self.watermark, watermark)
         events = sort_events(self.events)
         times = events["time"].to_numpy()
-        horizon_day = day_from_number(day_numbers(pa.array([self.horizon]), self.zone)[0].as_py())
-        midnight = day_span(horizon_day, self.zone)[0]
-        # A window of whole days is longer when the clocks go back, hence the two hours.
-        earliest_lookup = midnight - 2 * HOUR if self.feature.refresh == "daily" else self.horizon
-        # The events of the horizon's day are compacted apart from earlier ones, as daily values must not see them.
-        masks = times < midnight, (times >= midnight) & (times < self.horizon)
+        watermark_day = day_from_number(day_numbers(pa.array([self.watermark]), self.zone)[0].as_py())
+        midnight = day_span(watermark_day, self.zone)[0]
+        # A window of whole days is longer when the clocks go back, which some zones do by two hours.
+        earliest_lookup = midnight - 2 * HOUR if self.feature.refresh == "daily" else self.watermark
+        # The events of the watermark's day are compacted apart from earlier ones, as daily values must not see them.
+        masks = times < midnight, (times >= midnight) & (times < self.watermark)
         compacted = [
             self.feature.compact(events.filter(mask), earliest_lookup, self.zone) for mask in masks if mask.any()
         ]
-        self.settled = sort_events(pa.concat_tables([*compacted, events.filter(times >= self.horizon)]))
-        self.recent = self.settled[:0]
+        self.merged = sort_events(pa.concat_tables([*compacted, events.filter(times >= self.watermark)]))
+        self.recent = self.merged[:0]
 
 
 def load_feature_states(
@@ -102,10 +107,11 @@ def load_feature_states(
                 f"The store no longer has the events of {name} up to the model's last day. Train and promote a newer "
                 "model, or raise retention.days."
             )
-        files, chain = ChainFiles(store.root / "past" / name), manifest.past[name].chain
-        links = (link for part in range(feature.parts) for link in files.read_chain(chain, part))
-        events = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), manifest.day, zone)
+        files = ChainFiles(store.root / "past" / name)
+        state_files = manifest.past[name].chain
+        tables = (table for key_shard in range(feature.parts) for table in files.read_chain(state_files, key_shard))
+        events = compact_events(feature, pa.concat_tables([empty_events(feature), *tables]), manifest.day, zone)
         events = events.filter(events["time"].to_numpy() < data_end)
-        states[name] = StreamFeatureState(feature, zone, lateness, events, len(events), MIN_INT64)
+        states[name] = StreamFeatureState(feature, zone, lateness, events, len(events), watermark=MIN_INT64)
         states[name].compact(data_end)
     return states

@@ -32,6 +32,7 @@ from trainer.stream.dead_letter.isolation import (
 from trainer.stream.reading.kafka import KafkaMessage
 
 MAX_TIME_AHEAD = 24 * HOUR
+"""How far an event's time may be ahead of the clock, in microseconds."""
 ROWS_BEFORE_WARNING = 100
 """After this many rows, a field that none of them has is reported."""
 KAFKA_TIMESTAMP = "__kafka_timestamp"

@@ -132,7 +132,7 @@ class StreamState:
     def _checkpoint_files(self, gate: DeltaGate) -> Mapping[str, Callable[[], bytes]]:
         """Returns, by file name, functions that encode a snapshot of the state as it is at this call."""
         feature_states = self.featurizer.feature_states
-        self.progress.past = {name: (len(state.settled), state.horizon) for name, state in feature_states.items()}
+        self.progress.past = {name: (len(state.merged), state.watermark) for name, state in feature_states.items()}
         files = {
             PROGRESS_FILE: partial(bytes, self.progress.encode()),
             GATE_WINDOW_FILE: partial(parquet_bytes, gate.window),
@@ -181,8 +181,8 @@ def _load_featurizer(
         states = {}
         for name, feature in data.point_in_time.items():
             events = checkpoint.read_table(FEATURE_EVENTS_FILE.format(feature=name))
-            settled_count, horizon = checkpoint.progress.past[name]
-            states[name] = StreamFeatureState(feature, zone, lateness, events, settled_count, horizon)
+            merged_count, horizon = checkpoint.progress.past[name]
+            states[name] = StreamFeatureState(feature, zone, lateness, events, merged_count, horizon)
     else:
         last_manifest = source.manifests.get(max(source.checkpoint.seen_days))
         states = load_feature_states(data.point_in_time, source.store, last_manifest, daily.data_end, zone, lateness)

@@ -34,6 +34,7 @@ FEATURE_KINDS = {
 }
 SINGLE_INPUT = ("id", "raw", "tokenize", "combine")
 SIDES = ("user", "item", "context", "feature", "const")
+"""The prefixes that a TorchEasyRec input may have, as in `user:age`."""
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from recmill.drafting.tzrec.pipeline_text import Spec
 RETRIEVAL_TYPES = {"dssm": "dssm", "dssm_v2": "dssm", "dat": "dat", "mind": "mind", "tdm": "tdm"}
 _SIMILARITIES = {"INNER_PRODUCT": "dot", "COSINE": "cosine"}
 _ROWS_OF_AN_ADDED_ID = 2**20
+"""The ZCH table size of an id feature that the conversion adds."""
 
 
 class RetrievalConverter:

@@ -8,6 +8,7 @@ from recmill.drafting.tzrec.pipeline_text import Spec
 _WEIGHTED_SAMPLERS = ("negative_sampler", "hard_negative_sampler")
 SAMPLERS = (*_WEIGHTED_SAMPLERS, "negative_sampler_v2", "hard_negative_sampler_v2", "tdm_sampler")
 _LEVELS_IN_A_LEAF = 4
+"""How many bottom levels of TorchEasyRec's tree become one leaf, since a leaf in recmill holds several items."""
 _CATALOGUE_REASON = (
     "The catalogue has the events' items, each with the columns of its last event. For items that have no events, "
     "join a table of them in source.joins."

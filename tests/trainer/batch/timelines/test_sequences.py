@@ -32,14 +32,17 @@ def sequences_of(lengths, **options):
 
 def test_ranks_get_equal_work_where_equal_rows_would_not():
     lengths = np.minimum(np.random.default_rng(0).lognormal(5, 1, 256).astype(int), 1024)
-    shares, work = sequences_of(lengths).partition(8), lengths * (14 * 64 + 2 * lengths)  # a layer's multiplications
+    shares, work = (
+        sequences_of(lengths).split_by_work(8),
+        lengths * (14 * 64 + 2 * lengths),
+    )  # a layer's multiplications
     assert sorted(np.concatenate(shares)) == list(range(256))
     assert max(work[share].sum() for share in shares) < 1.03 * work.sum() / 8 < work.reshape(8, -1).sum(1).max() / 1.1
 
 
 @pytest.mark.parametrize(("length", "whole"), [(200, 1), (512, 0.25), (1024, 0.0625)])
 def test_stochastic_length_keeps_a_whole_history_with_the_papers_probability(length, whole):
-    shortened = sequences_of(np.full(2000, length), stochastic_length=1.6).with_stochastic_length(
+    shortened = sequences_of(np.full(2000, length), stochastic_length_alpha=1.6).with_stochastic_length(
         np.random.default_rng(0)
     )
     events = shortened.select(np.arange(2000))[1]["seen"]

@@ -98,6 +98,7 @@ def test_an_unknown_scheme_is_named(tmp_path):
         Project(tmp_path).gc("store=nosuch://user:secret@host/store")
 
 
+@pytest.mark.slow
 def test_the_cluster_check_on_a_local_master(project, monkeypatch):
     project.write_events(DAY1, user=[1])
     assert len(commands.check_cluster(project.load())["executors"]) == 1

@@ -128,6 +128,7 @@ def test_a_server_applies_the_stored_delta(project, expected):
     assert expected["scores_with_deltas"]["score"] != pytest.approx(expected["answers"]["shop"]["score"], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_training_with_nothing_new_registers_no_second_version(project, expected, name):
     result = run("train", name, "--end", DAY3)
@@ -135,6 +136,7 @@ def test_training_with_nothing_new_registers_no_second_version(project, expected
     assert (result["version"], result["run_id"], result["trained_rows"]) == (released["version"], released["run_id"], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_training_continues_with_the_stored_weights_and_optimizer_state(archive, project, expected, name):
     version = run("train", name)["version"]

@@ -80,6 +80,7 @@ class ResultLog:
         self.file = root / f"result_{last + 1}.txt"
         self._text = io.StringIO()
         logger = logging.Logger("mlperf")
+        logger.manager = logging.Manager(logging.root)  # its own, or `logging.disable` would silence it too
         logger.addHandler(logging.StreamHandler(self._text))
         self.events = logger_class()(logger, root_dir=str(Path(__file__).parents[2]))
 

@@ -45,6 +45,7 @@ def test_json_files_with_byte_order_marks_may_be_joined_end_to_end(write):
     assert read_ids(write("log", TEXTS["json lines"].encode("utf-8-sig") * 2))["item"] == ["Łódź"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "filler", "message"),
     [

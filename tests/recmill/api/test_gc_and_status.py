@@ -200,6 +200,7 @@ def test_a_backfill_from_before_the_oldest_map_leaves_the_newest_map_as_it_was(t
     assert min(assert_torchrec_agrees(twenty_days_copy, "user", since=nth_day(15))) > 0
 
 
+@pytest.mark.slow
 def test_gc_keeps_what_stale_days_need_and_a_rebuild_without_dates_skips_expired_days(twenty_days_copy):
     twenty_days_copy.configure(retention={"days": 2}).write_events(
         nth_day(15), ts=[DAY1_START + 15 * 86_400], user=[1], price=[1], size=[1], shop=[1]

@@ -56,6 +56,7 @@ def test_a_draft_finds_what_each_column_is(tmp_path, form):
     assert check_pipeline(project.load())["warnings"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", [True, False])
 def test_a_draft_runs(project, header):
     table = messy_table() if header else messy_table().select(["price (€)", "like"])

@@ -139,6 +139,7 @@ def test_samples_histories_and_crosses_match_the_reference(small_yambda):
     assert any(hash_key(0) in event for *_, history in actual for event in history)
 
 
+@pytest.mark.slow
 def test_a_small_run_fails_the_checker_only_on_size_and_target_and_says_so(small_yambda, monkeypatch, capsys):
     result = small_yambda.train("tracking.report=false")
     log = small_yambda.folder / result["mlperf"]["log"]
@@ -149,6 +150,7 @@ def test_a_small_run_fails_the_checker_only_on_size_and_target_and_says_so(small
     assert values["eval_accuracy"] == result["metrics"]["auc"] and "did not reach" in values["not_a_compliant_result"]
 
 
+@pytest.mark.slow
 def test_a_run_ends_at_the_target_and_cannot_be_continued_as_one(small_yambda, monkeypatch):
     settings = ["name=learns", "tracking.report=false", *FAST_LEARNING, "train.mlperf={eval_every: 0.1, target: 0.7}"]
     result = small_yambda.train(*settings, "train.batch_size=32", "train.pipelined=true")

@@ -54,6 +54,7 @@ def test_a_missing_file_or_column_is_named(built_day, override, message, rebuild
     assert_refused(write_shop(built_day), message, override, rebuild=rebuild)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [

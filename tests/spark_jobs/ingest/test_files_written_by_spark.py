@@ -20,6 +20,7 @@ def first_rows(path):
     return next(FileReader(file, FileLayout(), ()).read_raw(FileSplit.whole(file), None)).table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "codec", "jvm_zone"),
     [

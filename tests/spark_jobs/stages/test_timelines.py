@@ -115,6 +115,7 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
     assert stored_histories(project, days[5:]) == expected_histories(rows, days[5:], without=[4])
 
 
+@pytest.mark.slow
 def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
     for day in range(3):
         project.write_events(nth_day(day), ts=[DAY1_START + day * DAY], user=[1], item=[day])

@@ -10,6 +10,7 @@ from tests.support.project import DAY3, Project, hash_key, nth_day
 from tests.support.simulated.shop import DAY_ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["deepfm", "dlrm"])
 def test_fine_tuning_with_new_features_begins_with_the_old_models_scores(shop, model):
     shop.configure(model={"type": model}).fit(scores_file=shop.folder / "old.parquet")

@@ -47,6 +47,7 @@ def test_a_stored_tensor_that_matches_nothing_is_an_error(shop, file, key, messa
         shop.fit()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -75,6 +76,7 @@ def test_sigterm_saves_and_the_next_run_ends_as_an_unbroken_one(shop, monkeypatc
     assert [(record["number"], len(record["pieces"]["user"]) > 1) for record in checkpoint_records(shop)] == [(3, True)]
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shop, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="diverged at step 30"):
         before_step(patch, 30, lambda: patch.setattr(DeepFM, "forward", lambda _, e, __: e.sum(1)[:, :1] * np.nan))
@@ -88,6 +90,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shop, monkeyp
     assert run_statuses(shop) == ["FINISHED"]
 
 
+@pytest.mark.slow
 def test_a_day_rebuilt_by_force_is_reported_and_a_rewind_learns_it_anew(shop, capsys):
     shop.fit(end=DAY2)
     shop.fit()

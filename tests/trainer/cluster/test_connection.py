@@ -3,8 +3,10 @@
 from contextlib import suppress
 
 import psutil
+import pytest
 
 
+@pytest.mark.slow
 def test_the_embedded_ray_listens_on_the_loopback_alone_and_has_no_dashboard(servers):
     commands, hosts = [], set()
     for process in psutil.Process().children(recursive=True):

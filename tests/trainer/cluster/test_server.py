@@ -22,6 +22,7 @@ DENSE_SGD = "train.dense_optimizer={type: sgd, lr: 0.05}"
 SGD = [DENSE_SGD, "train.sparse_optimizer={type: sgd, lr: 0.5}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad", "sgd"])
 def test_with_a_staleness_of_one_it_is_synchronous_training(shop, fit_on_servers, optimizer):
     settings = [f"train.sparse_optimizer.type={optimizer}"]
@@ -65,6 +66,7 @@ def test_retrieval_and_timeline_models_train_unchanged(request, fit_on_servers, 
     assert fit_on_servers(project, *settings, "name=stale", "train.batch_size=64")["usage"]["staleness_max"] > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [2, 8])
 def test_a_batch_sees_every_gradient_but_those_that_its_staleness_allows(shop, fit_on_servers, monkeypatch, staleness):
     """With SGD, a row that a server gives is its first vector less the gradients that have been applied."""
@@ -127,6 +129,7 @@ def test_servers_keep_tables_in_files_as_a_trainer_does(shop, fit_on_servers):
     assert hybrid["usage"]["table_disk_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_a_servers_errors_reach_the_user_plainly(shop, fit_on_servers):
     with pytest.raises(RecmillError, match="do not fit on 2 servers.*\n.*Add servers"):
         fit_on_servers(shop, memories=[4000, 4000])
@@ -138,6 +141,7 @@ def test_a_servers_errors_reach_the_user_plainly(shop, fit_on_servers):
         fit_on_servers(shop)
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_see_the_store_fails_the_checkpoint(shop, fit_on_servers, monkeypatch):
     real_piece_writer, missing_folder = ShardOnServer.piece_writer, Location.of(shop.folder / "not-mounted")
 

@@ -54,6 +54,7 @@ def test_exports_of_a_split_checkpoint_log_the_true_auc_change_of_each_precision
         commands.export(shop.load("export.precision=int2", "export.max_auc_drop=0"))
 
 
+@pytest.mark.slow
 def test_any_checkpoint_can_be_exported_by_number_or_as_the_best(shop):
     raw_rows = pq.read_table(shop.folder / f"events/{DAY4}")
     first = shop.train(end=DAY2)

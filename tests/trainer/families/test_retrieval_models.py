@@ -30,6 +30,7 @@ def every_score(model, users, events):
     return model.predict(pairs)["score"].to_numpy().reshape(len(users), -1)
 
 
+@pytest.mark.slow
 def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_models):
     result, model = train_on_tastes(kind)
     earlier_events = raw_events(tastes_with_models, DAY1, DAY2, DAY3)

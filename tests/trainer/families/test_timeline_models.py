@@ -19,6 +19,7 @@ from tests.support.simulated.listens import TRACK_COUNT, VARIANTS, with_timeline
 every_variant = pytest.mark.parametrize("name", VARIANTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dlrm_hstu", "ultra"])
 def test_the_ranker_learns_from_the_last_event_and_serves_its_holdout_scores(
     name, train_on_listens, listens_with_models
@@ -54,6 +55,7 @@ def test_a_next_item_model_learns_the_order_and_serves_its_holdout_results(name,
     assert len(model.recommend([UNKNOWN_USER], 10**6)["items"][0]) == TRACK_COUNT
 
 
+@pytest.mark.slow
 @every_variant
 def test_a_score_does_not_change_with_its_batch_mates_or_the_other_candidates(name, train_on_listens):
     model = train_on_listens(name)[1]

@@ -40,6 +40,7 @@ def test_two_ranks_train_what_one_does(name, listens):
     assert two_ranks["metrics"] == pytest.approx(one_rank["metrics"], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hstu", "ultra"])
 def test_an_interrupted_job_without_recomputation_gives_the_same_model(name, listens, monkeypatch):
     settings = [*VARIANTS[name], f"train.batch_size={300 if name == 'ultra' else 30}", "train.epochs=2"]

@@ -251,6 +251,7 @@ def test_forgetting_survives_being_killed_and_applies_to_the_stream(project, mon
         assert not streaming.deltas()
 
 
+@pytest.mark.slow
 def test_what_killed_jobs_left_is_removed_or_named(project):
     store = project.folder / "store"
     pipeline = project.load()

@@ -44,6 +44,7 @@ def test_the_champion_moves_only_to_a_model_that_matches_it_on_the_same_rows(sho
     assert "no longer has the champion's features.tags" in promote(changed)["reason"]
 
 
+@pytest.mark.slow
 def test_a_first_model_of_random_labels_is_refused_and_predict_says_why(shop):
     spoil(shop, DAY2, shuffled_labels)
     shop.fg(day=DAY2)
@@ -63,6 +64,7 @@ def test_a_good_model_is_refused_on_30_rows(shop):
     assert "it has 30 rows to be judged on, under promote.min_rows (100)" in commands.promote(shop.load())["reason"]
 
 
+@pytest.mark.slow
 def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must_beat_it(project, shared_shop):
     """Item 0 leads all time, and item 1 the last week. Item 2 leads only on the last day, which is held out."""
     shutil.copy(shared_shop.folder / "mlflow.db", project.folder)

@@ -80,6 +80,7 @@ def test_an_ambiguous_rule_is_refused(rule):
         PromoteSpec.parse({"rules": [rule]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "least_caught"), [(30, 0), (1000, 198), (20_000, 200)])
 def test_shuffled_days_are_caught_and_sound_ones_are_not(rows, least_caught):
     rng = np.random.default_rng(0)

@@ -51,6 +51,7 @@ def row_serials(batches):
     return [batch.dense_features[batch.weights > 0, 0].int().tolist() for batch in batches]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 16])
 @pytest.mark.parametrize("settings", [{}, {"shuffle": True, "epochs": 2}, {"batch_cost": 17}], ids=str)
 def test_ranks_take_equal_steps_and_together_have_the_one_rank_batches(uneven_days, ranks, settings):

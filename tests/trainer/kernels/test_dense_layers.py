@@ -28,6 +28,7 @@ def assert_kernel_matches(fast, plain, row_shapes, *constants):
     torch.testing.assert_close(*results, check_dtype=False, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dense_count", "field_count", "dim"), [(1, 26, 16), (0, 1, 8), (1, 1, 8), (0, 8, 24), (1, 16, 64)]
 )

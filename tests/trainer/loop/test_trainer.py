@@ -27,6 +27,7 @@ def test_a_planted_interaction_is_learnt(shop, settings):
     assert {name: result["metrics"][name] for name in expected} == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_day_by_day_ends_with_the_weights_of_one_run(shop):
     assert shop.manifest(DAY2).maps["user"].evicted > 0
     whole = shop.fit("name=whole")
@@ -42,6 +43,7 @@ def test_day_by_day_ends_with_the_weights_of_one_run(shop):
     ]
 
 
+@pytest.mark.slow
 def test_shuffling_follows_the_seed(shop):
     first, again, other = (shop.fit("train.shuffle=true", f"train.seed={seed}", restart=True) for seed in (1, 1, 2))
     assert first["metrics"] == again["metrics"] != other["metrics"]
@@ -54,6 +56,7 @@ def test_a_label_that_is_not_binary_is_refused(project):
         project.fit("train.holdout=0d")
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_epoch_that_did_best(shop):
     settings = [
         "train.split={type: random, validation: 0.1}",

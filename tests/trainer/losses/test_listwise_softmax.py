@@ -121,6 +121,7 @@ def test_the_listwise_term_alone_learns_to_order_each_request(requests_project, 
     assert metrics["session_ndcg"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_version_is_evaluated_and_promoted_by_the_metric(requests_project):
     requests_project.configure(promote={"rules": [{"metric": "session_ndcg", "max_loss": 0.01}]})
     trained = requests_project.train("tracking.report=false")["metrics"]

@@ -10,6 +10,7 @@ from trainer.families.ranking import RANKING_MODELS
 from trainer.models.base import ModelWithEncoder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", RANKING_MODELS)
 def test_a_model_of_one_id_and_several_tasks_exports_with_a_dynamic_batch_size(model_type):
     model = tiny_model(model_type, {"a": IDS["a"]}, TASKS if model_type in MULTI_TASK_TYPES else TASKS[:2]).float()

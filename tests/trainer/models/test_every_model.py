@@ -36,6 +36,7 @@ CASES["many options"] = {
     "norm": "batch",
     "dropout": 0.1,
 }
+QUICK_CASES = ("deepfm", "din", "mmoe", "many options")
 # A tenth of the labels are flipped, so the best possible AUC is 0.9.
 MIN_LEARNT_AUC = 0.75
 MAX_AUC_WITHOUT_SIGNAL = 0.6
@@ -57,6 +58,7 @@ def test_a_linear_model_sees_none_of_the_signals(shared_tasks):
         assert roc_auc_score(test[label].to_numpy(), linear.decision_function(test_matrix)) < MAX_AUC_WITHOUT_SIGNAL
 
 
+@pytest.mark.slow
 def test_no_model_sees_the_sequence_signal_without_the_history(tasks_project):
     features = {name: feature for name, feature in tasks_project.sections["features"].items() if name != "seen"}
     assert (
@@ -64,7 +66,9 @@ def test_no_model_sees_the_sequence_signal_without_the_history(tasks_project):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [case if case in QUICK_CASES else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_a_model_learns_its_tasks_and_resumes_to_the_same_weights(tasks_project, case):
     checkpoints = {"checkpoint": {"every_steps": 300, "keep_last": 2}}
     metrics = tasks_project.configure(model=CASES[case], train=tasks_project.sections["train"] | checkpoints).fit()[

@@ -24,6 +24,7 @@ def holdout_scores_after_fine_tuning(project, *overrides):
     return holdout_scores_after_fit(project, *frozen, "name=tuned", *overrides, init_from="test", start=DAY1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["wide_and_deep", "rocket_launching", "mmoe", "ple"])
 def test_weights_follow_their_features_when_those_are_reordered(tasks_project, model_type):
     before = holdout_scores_after_fit(tasks_project.configure(model={"type": model_type, "tasks": ["click", "buy"]}))

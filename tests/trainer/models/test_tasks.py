@@ -107,6 +107,7 @@ def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(ta
         tasks_project.train("model.tasks=[buy, click]")
 
 
+@pytest.mark.slow
 def test_a_task_with_weight_zero_leaves_its_tower_untrained(tasks_project):
     tasks_project.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
     tasks_project.fit("train.batch_size=4096")
@@ -114,6 +115,7 @@ def test_a_task_with_weight_zero_leaves_its_tower_untrained(tasks_project):
     assert [bool(read_checkpoint(tasks_project)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_regression_model_is_monitored_and_promoted_by_its_mse(tasks_project):
     tasks_project.configure(model={"type": "dcn", "tasks": ["watch"], "loss": "l2"})
     assert tasks_project.load().train.monitor == "mse"
@@ -147,7 +149,7 @@ def test_null_labels_are_skipped_by_check_and_by_read(tasks_project, capsys):
     batch = next(recmill.read(tasks_project.path, DAY1, DAY1))
     assert batch.weights.tolist() == batch.all_labels["click"].tolist() and batch.labels.isfinite().all()
     assert batch.all_labels["buy"].isnan().tolist() == (batch.weights == 0).tolist()
-    with pytest.raises(RecmillError, match="label buy.*are null.*With model.tasks"):
+    with pytest.raises(RecmillError, match="label buy.*rows give null.*With model.tasks"):
         check_pipeline(tasks_project.load("model={type: deepfm, label: click}"))
     with pytest.raises(RecmillError, match="Label stars must be 0 or 1"):
         check_pipeline(tasks_project.load("model.tasks=[click, stars]"))

@@ -80,7 +80,8 @@ def test_the_report_matches_the_table(project):
         assert row["sid_prefixes"] == "{sid_1}|{sid_1}_{sid_2}|{sid_1}_{sid_2}_{sid_3}".format(**row)
 
 
-def test_codes_join_back_as_features_using_the_printed_yaml(spark, project):
+@pytest.mark.slow
+def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
     project.write_events(DAY1, user=[1, 2, 3], item=["0007", "0002", "7"])
     printed = CliRunner().invoke(app, ["semantic-ids", str(project.path), "--verbose"]).stdout
     assert "perplexity" in printed

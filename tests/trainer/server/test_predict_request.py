@@ -73,6 +73,7 @@ def as_table(row):
     return pa.Table.from_pylist([{name: as_cell(value) for name, value in row.items()}])
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     start=st.integers(0, 70),

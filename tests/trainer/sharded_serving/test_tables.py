@@ -14,6 +14,7 @@ def rows(fourth_day_rows):
     return pa.Table.from_pylist([row | {"ts": row["ts"] + 86_400} for row in fourth_day_rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", BITS)
 @pytest.mark.parametrize("memory", [[80, 40, 40], [3, 0, 1, 2], [1] * 9, [1]], ids=str)
 def test_sharded_scores_equal_unsharded_ones(exports, rows, precision, memory):

@@ -30,6 +30,7 @@ def test_expired_offsets_stop_the_stream_and_leave_its_files_alone(streaming_sho
     assert streaming_shop.stream(restart=True, start="earliest")["trained_rows"] == 60
 
 
+@pytest.mark.slow
 def test_it_moves_to_a_new_champion_and_replays_from_the_end_of_its_data(streaming_shop, monkeypatch):
     streaming_shop.send(streaming_shop.events(DAY3, DAY4))
     streaming_shop.stream()

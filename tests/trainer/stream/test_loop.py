@@ -35,6 +35,7 @@ def assert_trained_on_each_event_once(streaming_shop):
     assert saved_rows(streaming_shop) == 2 * DAY_ROWS
 
 
+@pytest.mark.slow
 def test_after_crashes_the_weights_equal_those_of_an_uninterrupted_stream(streaming_shop, monkeypatch):
     streaming_shop.send(streaming_shop.events(DAY3, DAY4))
     streaming_shop.stream(SAVE_OFTEN)
@@ -105,6 +106,7 @@ def record_saved_steps(monkeypatch, background_checkpoint=None):
     return saved_steps
 
 
+@pytest.mark.slow
 def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(streaming_shop, monkeypatch):
     streaming_shop.send(streaming_shop.events(DAY3, DAY4))
     with monkeypatch.context() as patch:

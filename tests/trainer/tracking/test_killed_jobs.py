@@ -44,6 +44,7 @@ def dead_process_tag():
     return f"{machine_id()}/{process.pid}"
 
 
+@pytest.mark.slow
 def test_a_kill_while_the_database_is_made_leaves_no_table(tmp_path):
     file = tmp_path / "mlflow.db"
     with ForkedProcess("tests.support.faults.killed_database_creation", file) as process:

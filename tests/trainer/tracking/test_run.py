@@ -76,6 +76,7 @@ def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
     assert Registry(shop.load()).read_json(run.info.run_id, "partitions.json")["training"][0]["day"] == DAY1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", ["repeated", "lost"])
 def test_a_registration_whose_answer_is_lost_makes_one_version(shop, monkeypatch, answer):
     def twice(client, *arguments, real=MlflowClient.create_model_version, **options):

@@ -208,6 +208,7 @@ def test_the_command_writes_the_pipeline_and_prints_its_notes(tmp_path):
     assert "Name a FILE" in recmill_in_fork("init", cwd=tmp_path).stderr
 
 
+@pytest.mark.slow
 def test_a_converted_pipeline_learns(project):
     rng = np.random.default_rng(0)
     for day in (DAY1, DAY2):

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -18,6 +19,7 @@ def test_a_gate_opens_with_its_keep_probability_in_training_and_equals_it_in_sco
     assert_close(gates.penalty(), torch.tensor(0.3))
 
 
+@pytest.mark.slow
 def test_training_ranks_the_features_that_matter_first_and_reports_them(tasks_project, capsys):
     tasks_project.configure(model={"type": "dcn_v2", "tasks": ["click"], "selection": {"penalty": 0.05}})
     result = tasks_project.train("tracking.report=true")

@@ -83,6 +83,7 @@ def test_a_bad_option_is_refused_when_the_pipeline_loads(tmp_path, model, messag
         Project(tmp_path).configure(features=FEATURES, model={"type": "deepfm"} | model).load()
 
 
+@pytest.mark.slow
 def test_steps_score_alike_sharded_quantized_and_as_a_program(tasks_project):
     tasks_project.configure(model={"type": "din", "tasks": ["again"]}, export={"precision": "int8", "dense": "export"})
     result = tasks_project.train("train.batch_size=1024")

@@ -74,6 +74,7 @@ def test_the_mean_score_is_near_a_rare_labels_rate(rare_clicks, name, model, tra
     assert 2 / 3 < result["metrics"]["calibration"] < 3 / 2
 
 
+@pytest.mark.slow
 def test_a_regression_output_starts_at_the_label_mean_and_fine_tuning_keeps_the_bias(rare_clicks):
     model = {"type": "dlrm", "tasks": {"watch": {"loss": "l2"}}}
     _, scores = rare_clicks.configure(name="watch", model=model, train={}).fit_and_score()

@@ -20,6 +20,7 @@ from tests.support.simulated.listens import TRACK_COUNT, VARIANTS
 from trainer.models.sequential import hstu_layers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [without_loved_timeline(CONTEXT), CONTEXT], ids=["stored", "brought"])
 @pytest.mark.parametrize("name", ["dlrm_hstu", "ultra"])
 def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(

@@ -86,6 +86,7 @@ def test_a_version_with_its_deltas_scores_exactly_as_a_full_export(streaming_sho
         assert np.abs(expected - daily_scores).max() > 0.1
 
 
+@pytest.mark.slow
 def test_a_new_id_gets_its_own_row_and_no_request_sees_half_a_delta(streaming_shop, after_each_delta):
     streaming_shop.configure(
         features=streaming_shop.sections["features"] | {"tags": {"type": "id", "separator": "|", "zch": {"size": 8}}}
@@ -130,6 +131,7 @@ def test_a_new_id_gets_its_own_row_and_no_request_sees_half_a_delta(streaming_sh
     assert {None, 3} <= {answer.get("delta") for answer in answers}
 
 
+@pytest.mark.slow
 def test_after_a_delta_is_lost_the_stream_publishes_a_whole_one_and_the_server_reloads(
     streaming_shop, after_each_delta
 ):
@@ -154,6 +156,7 @@ def test_after_a_delta_is_lost_the_stream_publishes_a_whole_one_and_the_server_r
     assert_scores_as_full_export(reloader, streaming_shop)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("after_each_delta")
 def test_the_next_delta_makes_up_for_a_failed_write_and_a_damaged_one_is_not_applied(streaming_shop, monkeypatch):
     reloader, real_write = streaming_shop.reloader(), LocationFolder.write
@@ -178,6 +181,7 @@ def test_the_next_delta_makes_up_for_a_failed_write_and_a_damaged_one_is_not_app
     assert_scores_as_full_export(streaming_shop.reloader(), streaming_shop)
 
 
+@pytest.mark.slow
 def test_deltas_are_held_back_across_restarts_until_the_model_passes_the_gate_again(streaming_shop):
     later_events, small_window = pa.Table.from_pylist(streaming_shop.events(DAY4)), "stream.gate_rows=600"
     streaming_shop.send(streaming_shop.events(DAY3))

@@ -14,6 +14,7 @@ from trainer.stream.reading import kafka
 from trainer.stream.reading.kafka import TopicConsumer
 
 
+@pytest.mark.slow
 def test_the_stream_waits_out_an_outage(streaming_shop, monkeypatch, capsys):
     streaming_shop.send(streaming_shop.events(DAY3))
     recovery, real_assign = threading.Timer(1.5, streaming_shop.broker.set_reachable, [True]), TopicConsumer.assign
@@ -47,6 +48,7 @@ def test_a_broker_that_never_answers_is_named_with_the_cause(broker, monkeypatch
         consumer.partitions()
 
 
+@pytest.mark.slow
 def test_secrets_reach_the_client_but_no_file_or_output(streaming_shop, monkeypatch, capfd):
     secret, client_configs, real_consumer = "swordfish-7", [], kafka.Consumer
 

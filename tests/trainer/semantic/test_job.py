@@ -81,7 +81,7 @@ def test_the_report_matches_the_table(project):
 
 
 @pytest.mark.slow
-def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
+def test_codes_join_back_as_features_using_the_printed_yaml(spark, project):
     project.write_events(DAY1, user=[1, 2, 3], item=["0007", "0002", "7"])
     printed = CliRunner().invoke(app, ["semantic-ids", str(project.path), "--verbose"]).stdout
     assert "perplexity" in printed
@@ -117,7 +117,7 @@ def test_a_full_prefix_overflows_into_ordinals(project, capsys):
     report = project.with_settings(collisions="reassign", codebooks=[4, 64]).assign_codes()
     lengths = Counter(row["sid"].count("_") + 1 for row in project.read_codes().values())
     assert lengths == {2: 256, 3: 144} and len({row["sid"] for row in project.read_codes().values()}) == 400
-    assert report["with_ordinal"] == 144 and "No third_vector code was free for 144 items" in capsys.readouterr().err
+    assert report["with_ordinal"] == 144 and "No last code was free for 144 items" in capsys.readouterr().err
 
 
 def test_the_order_of_rows_changes_nothing(project):

@@ -24,7 +24,7 @@ from features.quality.auc import auc
 from features.runtime.console import console
 from recmill import environment
 from recmill.api import commands
-from spark_jobs.runtime.session import open_local_session
+from spark_jobs.runtime.session import get_or_open_session
 
 DAYS = 20
 EVENTS_PER_DAY = 20_000
@@ -88,7 +88,7 @@ def main() -> None:
     console.quiet = True
     environment.silence_libraries()
 
-    with tempfile.TemporaryDirectory() as scratch, open_local_session("local[*]"):
+    with tempfile.TemporaryDirectory() as scratch, get_or_open_session("local[*]"):
         folders = [Path(scratch, str(seed)) for seed in range(options.seeds)]
         for seed, folder in enumerate(folders):
             item_count, best_auc = simulate(folder, seed)

@@ -27,10 +27,10 @@ from recmill.examples.pipeline_files import copy_example_pipeline
 
 
 class BaselineRows(NamedTuple):
-    """A data set for the logistic regression: rows in order with a `label` and features. The last are the test."""
+    """Rows in order, with a `label` and features. The last `test_row_count` rows are the test set."""
 
     rows: pd.DataFrame
-    test_rows: int
+    test_row_count: int
 
 
 def read_movietweetings(folder: Path, last_day: str | None) -> BaselineRows:
@@ -72,7 +72,7 @@ class QualityDataset:
     last_day_before_test: str | None = None
     """Where the rows end with --validation. It is None if the files have no days."""
     day_arguments: tuple[str, ...] = ()
-    """What recmill's commands need to build such files."""
+    """Extra arguments for recmill's commands, such as --date for files that have no days."""
 
 
 DATASETS = {
@@ -82,11 +82,11 @@ DATASETS = {
 }
 
 
-def logistic_aucs(data: BaselineRows) -> list[float]:
+def logistic_aucs(baseline_rows: BaselineRows) -> list[float]:
     """Returns the test AUC at scikit-learn's default strength of regularization, and at ten times that."""
-    labels = data.rows["label"].to_numpy()
-    features = DictVectorizer().fit_transform(data.rows.drop(columns="label").to_dict("records"))
-    train, test = slice(-data.test_rows), slice(-data.test_rows, None)
+    labels = baseline_rows.rows["label"].to_numpy()
+    features = DictVectorizer().fit_transform(baseline_rows.rows.drop(columns="label").to_dict("records"))
+    train, test = slice(-baseline_rows.test_row_count), slice(-baseline_rows.test_row_count, None)
     models = [LogisticRegression(C=c, max_iter=1000).fit(features[train], labels[train]) for c in (1, 0.1)]
     return [float(roc_auc_score(labels[test], model.decision_function(features[test]))) for model in models]
 
@@ -129,13 +129,15 @@ def main() -> None:
         if last_day:
             arguments += ["--end", last_day]
         runs = run_example(name, folder, arguments, options.seeds)
-        data = dataset.read(folder, last_day)
-        if runs[0]["eval_rows"] != data.test_rows:
-            sys.exit(f"{name}: recmill held out {runs[0]['eval_rows']} rows and the baseline {data.test_rows}.")
+        baseline_rows = dataset.read(folder, last_day)
+        if runs[0]["eval_rows"] != baseline_rows.test_row_count:
+            sys.exit(
+                f"{name}: recmill held out {runs[0]['eval_rows']} rows and the baseline {baseline_rows.test_row_count}."
+            )
         aucs = [run["metrics"]["auc"] for run in runs]
         by_seed = ", ".join(f"{auc:.4f}" for auc in aucs)
-        baselines = " | ".join(f"{auc:.4f}" for auc in logistic_aucs(data))
-        lines.append(f"| {name} | {data.test_rows:,} | {np.mean(aucs):.4f} | {by_seed} | {baselines} |")
+        baselines = " | ".join(f"{auc:.4f}" for auc in logistic_aucs(baseline_rows))
+        lines.append(f"| {name} | {baseline_rows.test_row_count:,} | {np.mean(aucs):.4f} | {by_seed} | {baselines} |")
 
     print("\n".join(lines))
 

@@ -31,7 +31,7 @@ from features.config.pipeline import DataPipeline
 from features.runtime.console import console
 from features.store.store import Store
 from spark_jobs.feature_job.job import build_days
-from spark_jobs.runtime.session import open_local_session
+from spark_jobs.runtime.session import get_or_open_session
 
 FILE_ROWS = 500_000
 FIRST_DAY, SECOND_DAY = "2025-01-01", "2025-01-02"
@@ -106,7 +106,7 @@ def measure_time(folder: Path, row_counts: list[int], repeats: int) -> None:
     seconds: dict[int, list[float]] = {rows: [] for rows in row_counts}
     for rows in row_counts:
         write_day(folder / f"{rows}/events" / FIRST_DAY, np.random.default_rng(0).permutation(rows) // 2)
-    with open_local_session("local[*]") as spark:
+    with get_or_open_session("local[*]") as spark:
         for rows in [row_counts[0], *row_counts * repeats]:
             began = time.monotonic()
             build_days(DataPipeline.parse(sections(folder / str(rows), rows)), Days(), lambda: nullcontext(spark))

@@ -19,7 +19,7 @@ from features.config.pipeline import DataPipeline
 from features.config.pipeline_file import DATA_SECTIONS
 from features.runtime.console import console
 from spark_jobs.feature_job.job import build_days
-from spark_jobs.runtime.session import open_local_session
+from spark_jobs.runtime.session import get_or_open_session
 
 LARGE_HEAP = "6g"
 """For the baselines that hold their vocabularies in the JVM. The others have recmill's default."""
@@ -31,7 +31,7 @@ def _session(heap: str | None = None) -> SparkSession:
         os.environ["SPARK_DRIVER_MEMORY"] = heap
     stack = ExitStack()
     atexit.register(stack.close)
-    return stack.enter_context(open_local_session("local[*]"))
+    return stack.enter_context(get_or_open_session("local[*]"))
 
 
 def _write(rows: DataFrame, ids: list[Column], folder: Path) -> None:

@@ -42,27 +42,35 @@ class FileReader:
             self.schema = with_maps_for_dotted_columns(self.schema)
         self.decimal = self.input_format.decimal
 
-    def read(self, split: FileSplit, needed_by: Mapping[str, str]) -> Iterator[FileChunk]:
+    def read(self, split: FileSplit, consumer_by_column: Mapping[str, str]) -> Iterator[FileChunk]:
         """Reads columns under the names by which they are asked for, with missing values as nulls.
 
-        `needed_by` maps each name to what needs it, such as "source.time", for the error if it is absent.
+        `consumer_by_column` maps each name to what needs it, such as "source.time", for the error if it is absent.
         """
-        null_values = {} if self.input_format.applies_null_values else dict.fromkeys(needed_by, self.layout.null_values)
-        for chunk in self.read_raw(split, self._names_in_file(needed_by)):
-            yield replace(chunk, table=pick_columns(chunk.table, needed_by, null_values))
+        null_values = (
+            {} if self.input_format.applies_null_values else dict.fromkeys(consumer_by_column, self.layout.null_values)
+        )
+        for chunk in self.read_raw(split, self._names_in_file(consumer_by_column)):
+            yield replace(chunk, table=pick_columns(chunk.table, consumer_by_column, null_values))
 
     def read_raw(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
-        """Reads the given columns, or all for None, under the file's own names and in its own types."""
+        """Reads the given columns, or all for None, under the file's own names and in its own types.
+
+        An unsplittable file is read whole by its first split, and its other splits yield nothing.
+        """
         if self.input_format.splittable or split.start == 0:
             with self._explain_read_errors():
                 yield from self.input_format.read(split, columns)
 
-    def _names_in_file(self, needed_by: Mapping[str, str]) -> list[str]:
+    def _names_in_file(self, consumer_by_column: Mapping[str, str]) -> list[str]:
         available = self.schema.names
         try:
-            if not self.input_format.has_fixed_schema:  # a later record may have the column, or else it is null
-                available = [*available, *(name for name in needed_by if match_column(name, available) is None)]
-            names = [require_column(name, available, consumer) for name, consumer in needed_by.items()]
+            if not self.input_format.has_fixed_schema:  # accept unknown columns: later records may have them
+                available = [
+                    *available,
+                    *(name for name in consumer_by_column if match_column(name, available) is None),
+                ]
+            names = [require_column(name, available, consumer) for name, consumer in consumer_by_column.items()]
         except RecmillError as error:
             raise RecmillError(f"{self.file.location}: {error}") from None
         return list(dict.fromkeys(names))

@@ -19,6 +19,7 @@ def single_feature_auc(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -
     positive = labels == 1
     if not np.isin(labels, (0, 1)).all() or min(positive.sum(), (~positive).sum()) < MIN_ROWS_PER_CLASS:
         return None
+    labels = labels.astype(np.float64)  # so that the result does not depend on the type that they came in
     cells = Ragged.leaves(column)
     values = cells.values.to_numpy(zero_copy_only=False)
     distinct, codes = np.unique(values, return_inverse=True)

@@ -23,28 +23,29 @@ def aggregate_counts(keys: np.ndarray, counts: np.ndarray, last_seen: np.ndarray
 def _group_by_key(keys: np.ndarray, counts: np.ndarray, last_seen: np.ndarray) -> np.ndarray:
     """Returns (key, count, seen) as [distinct keys, 3], unsorted. Hashing is quicker than sorting the many repeats."""
     bits = int(np.log2(len(keys) + 1)) + 2
-    slots = np.full(1 << bits, -1, np.int32)
+    record_of_slot = np.full(1 << bits, -1, np.int32)
     records = np.empty((len(keys), 3), np.int64)
-    distinct = 0
+    distinct_count = 0
+    # Indices are cast to U64 so that numba leaves out its check for negative ones.
     for i, key in enumerate(keys):
         slot = scratch_slot(key, bits)
-        while slots[slot] >= 0 and records[U64(slots[slot]), 0] != key:
-            slot = (slot + U64(1)) & U64(len(slots) - 1)
-        if slots[slot] < 0:
-            slots[slot] = distinct
-            records[distinct, 0] = key
-            records[distinct, 1] = 0
-            records[distinct, 2] = last_seen[i]
-            distinct += 1
-        row = U64(slots[slot])
-        records[row, 1] += counts[i]
-        records[row, 2] = max(records[row, 2], last_seen[i])
-    return records[:distinct]
+        while record_of_slot[slot] >= 0 and records[U64(record_of_slot[slot]), 0] != key:
+            slot = (slot + U64(1)) & U64(len(record_of_slot) - 1)
+        if record_of_slot[slot] < 0:
+            record_of_slot[slot] = distinct_count
+            records[distinct_count, 0] = key
+            records[distinct_count, 1] = 0
+            records[distinct_count, 2] = last_seen[i]
+            distinct_count += 1
+        record_index = U64(record_of_slot[slot])
+        records[record_index, 1] += counts[i]
+        records[record_index, 2] = max(records[record_index, 2], last_seen[i])
+    return records[:distinct_count]
 
 
 def merge_counts(arrays: Iterable[np.ndarray]) -> np.ndarray:
     """Merges KEY_COUNT arrays. Memory grows with the distinct keys, however many of the arrays repeat them."""
-    buffered = [np.empty(0, KEY_COUNT)]
+    buffered = [np.empty(0, KEY_COUNT)]  # the merged result so far, then the arrays that wait to be merged
     unmerged = 0
     for counts in arrays:
         buffered.append(counts)

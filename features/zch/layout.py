@@ -25,7 +25,7 @@ U64 = np.uint64
 
 @dataclass(frozen=True)
 class Layout:
-    """A table's shape: the number of buckets, and of rows in each. Stored fingerprints hold this class's `repr`."""
+    """A table's shape: the number of buckets, and of rows in each."""
 
     buckets: int
     bucket_rows: int

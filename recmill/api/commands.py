@@ -49,18 +49,18 @@ def fg(
     """Builds the days' partitions and ZCH maps. Spark starts only if there is something to build."""
     environment.require_spark()
     from spark_jobs.feature_job.job import build_days
-    from spark_jobs.runtime.session import open_local_session
+    from spark_jobs.runtime.session import get_or_open_session
 
-    return build_days(pipeline.data, days, lambda: open_local_session(master, verbose), rebuild, refit, dry_run, mend)
+    return build_days(pipeline.data, days, lambda: get_or_open_session(master, verbose), rebuild, refit, dry_run, mend)
 
 
 def check_cluster(pipeline: Pipeline, master: str = "local[*]", verbose: bool = False) -> dict[str, Any]:
     """Tries imports and storage on Spark's executors."""
     environment.require_spark()
     from spark_jobs.feature_job import cluster_check
-    from spark_jobs.runtime.session import open_local_session
+    from spark_jobs.runtime.session import get_or_open_session
 
-    return cluster_check.check_cluster(pipeline.data, lambda: open_local_session(master, verbose))
+    return cluster_check.check_cluster(pipeline.data, lambda: get_or_open_session(master, verbose))
 
 
 def train(
@@ -331,11 +331,11 @@ def score(
     """Scores days of the store on Spark. With `keep`, days that another model scored are left alone."""
     environment.require_scoring()
     environment.require_spark()
-    from spark_jobs.runtime.session import open_local_session
+    from spark_jobs.runtime.session import get_or_open_session
     from spark_jobs.scoring.job import score_days
     from trainer.tracking.registry import Registry
 
-    session = partial(open_local_session, master, verbose, "recmill score")
+    session = partial(get_or_open_session, master, verbose, "recmill score")
     model = model or Registry(pipeline).alias_uri()
     return score_days(pipeline.data, days, session, pipeline.tracking_uri, model, output, keep)
 

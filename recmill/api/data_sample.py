@@ -118,10 +118,10 @@ class DataSample:
     @cached_property
     def _spark(self) -> Any:
         environment.require_spark()
-        from spark_jobs.runtime.session import job_settings, open_local_session
+        from spark_jobs.runtime.session import get_or_open_session, job_settings
 
         say("Starting Spark, for the parts of this pipeline that need it.")
-        spark = self._stack.enter_context(open_local_session("local[1]", self._verbose))
+        spark = self._stack.enter_context(get_or_open_session("local[1]", self._verbose))
         self._stack.enter_context(job_settings(spark, self._data.source.timezone))
         return spark
 

@@ -34,14 +34,14 @@ def forget_ids(
     environment.require_everything()
     from spark_jobs.forgetting.id_usage import IdUsage
     from spark_jobs.forgetting.job import ForgetJob
-    from spark_jobs.runtime.session import job_settings, open_local_session
+    from spark_jobs.runtime.session import get_or_open_session, job_settings
     from trainer.forgetting.checkpoints import clean_checkpoints
 
     column = IdUsage.from_feature(data, feature, list(store.manifests().values())).column
     ids = read_ids(ids_file, [column, feature], column in data.source.normalize_ids)
     with nullcontext() if dry_run else hold_writer_lease(store.root, "forget") as lease:
         say(f"Looking for {plural(len(ids), 'id')} of {feature} in {store.root}.")
-        with open_local_session(master, verbose, "recmill forget") as spark, job_settings(spark, data.source.timezone):
+        with get_or_open_session(master, verbose, "recmill forget") as spark, job_settings(spark, data.source.timezone):
             job = ForgetJob(spark, data, store, lease)
             suppression, not_found_count = job.run(feature, ids)
         removed = job.removed + Counter({"vectors in checkpoints": clean_checkpoints(store, suppression, dry_run)})

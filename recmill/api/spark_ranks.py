@@ -6,7 +6,7 @@ from typing import Any
 from pyspark.ml.torch.distributor import TorchDistributor
 
 from features.runtime.errors import JobStopped, RecmillError
-from spark_jobs.runtime.session import open_local_session, plain_spark_message
+from spark_jobs.runtime.session import get_or_open_session, plain_spark_message
 
 
 def run_ranks_on_spark(
@@ -15,13 +15,15 @@ def run_ranks_on_spark(
     """Calls `train_rank` in `world_size` tasks of a barrier stage. Returns rank 0's result, or raises its error."""
 
     def train_or_return_error() -> tuple[Any, RecmillError | None]:
-        """Returns a user's mistake as a value: Spark would bury a raised one in its task's log."""
+        """Returns (result, error), since Spark would bury a raised error in the task's log."""
         try:
             return train_rank(), None
+        except JobStopped as stop:
+            return None, stop
         except RecmillError as error:
-            return None, error if isinstance(error, JobStopped) else RecmillError(str(error))
+            return None, RecmillError(str(error))  # a subclass may not survive pickling
 
-    with open_local_session(master, verbose, "recmill train"):
+    with get_or_open_session(master, verbose, "recmill train"):
         try:
             outcome: Any = TorchDistributor(world_size, local_mode=False, use_gpu=use_gpu).run(train_or_return_error)
         except Exception as failure:

@@ -86,7 +86,9 @@ def _day_states(
 
     # Where times decide the day, a day without events is no fault.
     all_days = days_between(known_days[0], known_days[-1]) if known_days else []
-    return {day: state(day) for day in all_days if source.dated or day in manifests or day in data.source.gaps}
+    return {
+        day: state(day) for day in all_days if source.file_days_known or day in manifests or day in data.source.gaps
+    }
 
 
 def _day_counts(manifest: Manifest | None) -> dict[str, Any]:

@@ -15,8 +15,8 @@ FIRST_DAY = date(2025, 3, 3)
 USERS = 2_400
 ITEMS = 1_200
 CATEGORIES = ("books", "garden", "kitchen", "music", "outdoors", "shoes", "tools", "toys")
-# Each tag and device with what it adds to the logit of a click.
 TAGS = {"bestseller": 0.5, "eco": 0.1, "gift": 0.0, "refurbished": -0.6, "sale": 0.4}
+"""What each tag adds to the logit of a click."""
 DEVICES = {"phone": 0.0, "tablet": -0.2, "desktop": 0.3}
 """What each device adds to the logit of a click."""
 
@@ -60,16 +60,16 @@ def simulate(folder: Path, days: int = 14, rows: int = 10_000, seed: int = 0) ->
     )
 
     files = []
-    for number in range(days):
-        day = FIRST_DAY + timedelta(number)
-        user = users.sample(number, rows, rng)
-        item = items.sample(number, rows, rng)
+    for day_number in range(days):
+        day = FIRST_DAY + timedelta(day_number)
+        user = users.sample(day_number, rows, rng)
+        item = items.sample(day_number, rows, rng)
         device = rng.choice(len(DEVICES), rows, p=[0.6, 0.1, 0.3])
         position = rng.integers(1, 13, rows)
-        logit = (
+        logit_without_device = (
             -0.9 + user_bias[user] + category_affinity[user, category[item]] + item_bias[item] - 0.5 * np.log(position)
         )
-        probability = np.round(1 / (1 + np.exp(-logit - np.array(list(DEVICES.values()))[device])), 4)
+        probability = np.round(1 / (1 + np.exp(-logit_without_device - np.array(list(DEVICES.values()))[device])), 4)
         files.append(folder / "events" / f"{day}.csv")
         _write_csv_once(
             files[-1],

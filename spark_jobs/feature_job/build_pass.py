@@ -111,7 +111,7 @@ class BuildPass:
         """Returns `days` in the groups that are written and committed together. With {dt}, a pass is one chunk."""
         if not self.days:
             return []
-        size = len(self.days) if self.plan.dated else days_per_chunk(self.pipeline, len(self.days))
+        size = len(self.days) if self.plan.file_days_known else days_per_chunk(self.pipeline, len(self.days))
         return [self.days[first : first + size] for first in range(0, len(self.days), size)]
 
     def write_days(self, days: list[date], stored: ManifestsByDay, fit_name: str | None) -> list[Manifest]:
@@ -194,7 +194,7 @@ class BuildPass:
         if self.new_changes:
             return
 
-        if not self.plan.dated:
+        if not self.plan.file_days_known:
             messages.warn_of_changed_input(
                 [day for day in changed if day in self.plan.days and day not in self.known_changes.grown]
             )
@@ -228,7 +228,9 @@ class BuildPass:
 
     def _ingest_outcomes(self, units: list[FeaturePart]) -> list[DataFrame]:
         """Copies the days' outcomes into the store, and returns their contributions to these point-in-time units."""
-        if not self.plan.dated and (missing := self.planner.missing_inputs(self.days, self.plan, self.stored)):
+        if not self.plan.file_days_known and (
+            missing := self.planner.missing_inputs(self.days, self.plan, self.stored)
+        ):
             raise not_ready_error(missing)
         if not self.days:
             return []

@@ -22,21 +22,22 @@ from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, Any]:
     """Prints the plan, and returns what `fg --dry-run --json` prints."""
     planner = Planner(JobInputs(pipeline), request)
-    stored = Store(pipeline.store).manifests()
-    planner.require_own_store(stored)
-    plan = planner.plan(stored, RowCountChanges())
+    manifests = Store(pipeline.store).manifests()
+    planner.require_own_store(manifests)
+    plan = planner.plan(manifests, RowCountChanges())
     refusal = None
     if not request.rebuild_mode:
         try:
-            require_unchanged(pipeline, request.days, stored)
+            require_unchanged(pipeline, request.days, manifests)
         except RecmillError as error:
             plan = BuildPlan(changed_but_kept=plan.changed_but_kept)
             refusal = str(error)
     planner.check_columns(plan.passes)
-    outdated = _days_left_outdated(pipeline, plan, stored)
-    searches_source = any(not pass_plan.dated for pass_plan in plan.passes)
+    outdated = _days_left_outdated(pipeline, plan, manifests)
+    searches_source = any(not pass_plan.file_days_known for pass_plan in plan.passes)
 
     _print_by_reason("Would build", plan.reasons)
+    days_to_build = list(plan.reasons)
     if searches_source:
         say("Would read the source for new days and late rows, since only its rows can tell which it has.")
     if refusal:
@@ -45,7 +46,7 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
         say("Would build nothing.")
     _print_by_reason("Would leave out of date", outdated)
     return {
-        "days": list(map(str, plan.reasons)),
+        "days": list(map(str, days_to_build)),
         "reasons": {str(day): reason for day, reason in plan.reasons.items()},
         "outdated": {str(day): reason for day, reason in outdated.items()},
         "searches": searches_source,
@@ -53,13 +54,13 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
     }
 
 
-def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, stored: ManifestsByDay) -> dict[date, str]:
+def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, manifests: ManifestsByDay) -> dict[date, str]:
     """Returns the stored days that would be out of date after the plan, each with the reason."""
-    reasons = stale_days(stored, expected_changes(pipeline, plan.reasons, stored))
+    reasons = stale_days(manifests, expected_changes(pipeline, plan.reasons, manifests))
     reasons |= dict.fromkeys(plan.changed_but_kept, FILES_CHANGED)
-    definitions = pipeline.data_spec()
-    for day, manifest in stored.items():
-        if manifest.expired_rows is None and (changes := manifest.changed_keys(definitions)):
+    data_spec = pipeline.data_spec()
+    for day, manifest in manifests.items():
+        if manifest.expired_rows is None and (changes := manifest.changed_keys(data_spec)):
             reasons[day] = f"the pipeline has changed: {', '.join(changes)}"
     return {day: reasons[day] for day in sorted(reasons.keys() - plan.reasons.keys())}
 

@@ -114,7 +114,7 @@ class Planner:
         if not self.inputs.all_listed:
             return
         for number, pass_plan in enumerate(passes):
-            if pass_plan.dated or number == 0:  # undated passes all read the same files
+            if pass_plan.file_days_known or number == 0:  # undated passes all read the same files
                 _, side_joins = self.inputs.open(self.pipeline.as_of(pass_plan.days.start or date.min), pass_plan)
                 for join in side_joins:
                     for day in sorted(pass_plan.file_days):

@@ -208,7 +208,7 @@ class _RequestRunner:
                     self.known_changes |= changes
                     remaining = deque(self._plan_again().passes)
                     continue
-                if not pass_plan.dated:  # by now it is known which days the source has
+                if not pass_plan.file_days_known:  # by now it is known which days the source has
                     source_rows = build_pass.source_rows
                     source_days = source_rows.keys() - self.planner.pending_days
                     remaining = deque(later for later in remaining if any(map(later.builds, source_days)))
@@ -221,7 +221,7 @@ class _RequestRunner:
 
     def _commit_pass(self, build_pass: BuildPass, job: JobRecord, fit_name: str | None, is_last_pass: bool) -> None:
         # Without {dt}, pending days must be looked for again, though the files stay the same.
-        ends_request = is_last_pass and (build_pass.plan.dated or not self.planner.pending_days)
+        ends_request = is_last_pass and (build_pass.plan.file_days_known or not self.planner.pending_days)
         for days in build_pass.day_chunks():
             for manifest in build_pass.write_days(days, self.stored, fit_name):
                 self._commit(manifest, job, is_last=ends_request and manifest.day == build_pass.days[-1])

@@ -174,7 +174,7 @@ def select_rows(
 
 def _can_read_directly(pipeline: DataPipeline, row_pipeline: RowPipeline, pass_plan: PassPlan) -> bool:
     # If few of the rows may be wanted, it is quicker to read their times alone first.
-    wants_all_days = pass_plan.dated or not (pass_plan.days or pass_plan.skipped_days)
+    wants_all_days = pass_plan.file_days_known or not (pass_plan.days or pass_plan.skipped_days)
     samples_ids = row_pipeline.id_sample and row_pipeline.id_sample.by
     drops_rows = row_pipeline.where or row_pipeline.forgotten or samples_ids or pipeline.unique
     return wants_all_days and not (drops_rows or pipeline.source.joins or pipeline.point_in_time)

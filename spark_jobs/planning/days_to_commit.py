@@ -42,7 +42,7 @@ def days_to_commit(
         """Whether a stored day is empty because its rows fall on other days, not because old logs have expired."""
         same_zone = stored[day].spec["source"].get("timezone", "UTC") == pipeline.source.timezone
         latest_new_day = day if same_zone else day + timedelta(1)
-        return bool(request.rebuild_mode) and not pass_plan.dated and latest_new_day >= first_source_day
+        return bool(request.rebuild_mode) and not pass_plan.file_days_known and latest_new_day >= first_source_day
 
     rebuilt = [day for day in stored if pass_plan.builds(day)]
     gone = [day for day in rebuilt if not source_rows[day] and not rows_have_moved(day)]

@@ -99,7 +99,7 @@ def days_with_changed_rows(
     pipeline: DataPipeline, request: BuildRequest, pass_plan: PassPlan, stored: ManifestsByDay, counts: SourceCounts
 ) -> list[date]:
     """Returns the request's stored days that a pass over undated files skipped, though their rows have changed."""
-    if pass_plan.dated:
+    if pass_plan.file_days_known:
         return []
     return [
         day

@@ -69,13 +69,15 @@ class PassPlan:
         return set(filter(None, self.files_by_day))
 
     @property
-    def dated(self) -> bool:
+    def file_days_known(self) -> bool:
         """Whether every file's day is known without reading it."""
         return bool(self.files) and None not in self.files_by_day
 
     def fingerprint_of(self, day: date) -> str:
         """Returns the fingerprint of all the files that can hold rows of `day`."""
-        return files_fingerprint(self.files_by_day.get(day, [])) if self.dated else self._all_files_fingerprint
+        return (
+            files_fingerprint(self.files_by_day.get(day, [])) if self.file_days_known else self._all_files_fingerprint
+        )
 
     @cached_property
     def _all_files_fingerprint(self) -> str:

@@ -36,7 +36,7 @@ def open_submit_session(verbose: bool, name: str = "recmill fg") -> Iterator[Spa
 
 
 @contextmanager
-def open_local_session(master: str | None, verbose: bool = False, name: str = "recmill fg") -> Iterator[SparkSession]:
+def get_or_open_session(master: str | None, verbose: bool = False, name: str = "recmill fg") -> Iterator[SparkSession]:
     """The active session if there is one, or else a new one that stops at the end of the block."""
     if active := SparkSession.getActiveSession():
         yield active

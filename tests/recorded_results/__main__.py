@@ -103,10 +103,10 @@ def run_case(case, folder):
 
 def start_spark(stack):
     from recmill.environment import require_spark
-    from spark_jobs.runtime.session import open_local_session
+    from spark_jobs.runtime.session import get_or_open_session
 
     require_spark()
-    stack.enter_context(open_local_session("local[2]"))
+    stack.enter_context(get_or_open_session("local[2]"))
 
 
 def main():

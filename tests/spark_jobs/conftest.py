@@ -24,4 +24,4 @@ def make_three_day_project(build_once):
 @pytest.fixture
 def forbid_spark(monkeypatch):
     """A function to call once set-up is done. From then on, a job that asks for Spark fails the test."""
-    return lambda: monkeypatch.setattr(session, "open_local_session", lambda *_: pytest.fail("Spark was started"))
+    return lambda: monkeypatch.setattr(session, "get_or_open_session", lambda *_: pytest.fail("Spark was started"))

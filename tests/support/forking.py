@@ -146,7 +146,9 @@ def _run_module(argv, cwd, environment, stdout_path, stderr_path):
         start_fork_server()  # of its own, so that the ranks are its descendants and write to its output
 
     sys.argv = argv
-    sys.modules.pop(argv[0], None)  # runpy warns about a module that is imported already
+    # runpy warns about a module that is imported already. A package must stay, as it runs its `__main__`.
+    is_package = hasattr(sys.modules.get(argv[0]), "__path__")
+    sys.modules.pop(f"{argv[0]}.__main__" if is_package else argv[0], None)
     try:
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
     finally:

@@ -22,7 +22,7 @@ NO_TIMERS = {"wait_seconds": 600, "publish_seconds": 600, "checkpoint": {"every_
 
 # More than the mock broker keeps of a partition, so sending these expires the earlier messages of partition 1.
 OVERFLOWING_MESSAGES = [(1, b" " * 10_000)] * 600
-DAILY_STEPS = 48
+CHAMPION_STEPS = 48
 """How many steps the champion of the fixture `streaming_shop` has taken."""
 
 

@@ -36,7 +36,7 @@ class TcpRendezvous:
     """On rank 0, the socket that is already bound to the port."""
 
     def store(self) -> dist.Store:
-        """Serves the store on rank 0, and connects to it on the other ranks."""
+        """Serves torch's key-value store on rank 0, and connects to it on the other ranks."""
         if self.host == "127.0.0.1":
             bind_gloo_to_loopback()
         return dist.TCPStore(
@@ -56,7 +56,7 @@ class _BufferedOutput(io.TextIOBase):
 
 
 class TrainerActor:
-    """`terminal` has the options that make its console print as the supervisor's does."""
+    """A Ray actor that runs one rank. `terminal` has the options that make its console print like the supervisor's."""
 
     def __init__(self, threads: int, environment: Mapping[str, str], terminal: Mapping[str, Any]) -> None:
         os.environ.update(environment)
@@ -66,6 +66,7 @@ class TrainerActor:
         self._listener_fd: int | None = None
         self._run_id: str | None = None
         options = {"highlight": False, "markup": False, "emoji": False, "soft_wrap": True}
+        # Other modules have imported this console already, so it is redirected in place.
         console.__init__(file=self._output, **options, **terminal)  # type: ignore[misc]
 
     def node_id(self) -> str:
@@ -84,25 +85,25 @@ class TrainerActor:
     ) -> RankOutcome:
         """Runs the job as one of `trainers`. `local_count` is how many actors share this machine's memory."""
 
-        def broadcast(references: list[Any]) -> list[Any]:
+        def broadcast(object_refs: list[Any]) -> list[Any]:
             if rendezvous.rank != 0:
                 return self._broadcasts.get()
-            ray.get([trainer.receive_broadcast.remote(references) for trainer in trainers[1:]])
-            return references
+            ray.get([trainer.receive_broadcast.remote(object_refs) for trainer in trainers[1:]])
+            return object_refs
 
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(local_count))  # Ray shows each actor only its own GPU
         context = replace(context, broadcast=broadcast, report_run_id=partial(setattr, self, "_run_id"))
         rendezvous = replace(rendezvous, listener_fd=self._listener_fd)
         return RankOutcome.of(partial(work, rendezvous, context), rendezvous.rank)
 
-    def receive_broadcast(self, references: list[Any]) -> None:
+    def receive_broadcast(self, object_refs: list[Any]) -> None:
         """Passes rank 0's references on to the training thread."""
-        self._broadcasts.put(references)
+        self._broadcasts.put(object_refs)
 
     def poll(self) -> tuple[str, str | None]:
         """Returns what it has printed since the last poll, and the id of its MLflow run."""
         return "".join(self._output.texts.get() for _ in range(self._output.texts.qsize())), self._run_id
 
     def stop(self) -> bool:
-        """Asks training to stop as on SIGTERM. Returns False if the job is not in a phase that can."""
+        """Asks training to stop as on SIGTERM. Returns False if the job cannot stop cleanly at this point."""
         return request_stop()

@@ -32,7 +32,7 @@ class CustomModel(DenseModel):
         with self._reporting_user_errors():
             # The user's module. The attribute's name is a key in stored weights.
             self.own = _load_class(spec)(inputs, **(config.model_extra or {}))
-        # A trial run shows a fault before Spark has run or a request for one row has come. It also builds lazy layers.
+        # Try 3 rows and 1 row, so that faults show before the feature job or serving. This also builds lazy layers.
         with torch.no_grad():
             for row_count in (3, 1):
                 self.eval()(torch.zeros(row_count, inputs.fields, inputs.dim), torch.zeros(row_count, inputs.numbers))
@@ -84,7 +84,8 @@ class CustomModel(DenseModel):
             else:
                 file = user_module_name(self.spec.code or "")
                 lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-                line, message = lines[-1] if lines else None, str(error)
+                line = lines[-1] if lines else None
+                message = str(error)
             where = f", line {line}" if line else ""
             raise RecmillError(
                 f"model.type: {self.spec.type}{where}: {type(error).__name__}: {' '.join(message.split())}"

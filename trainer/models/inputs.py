@@ -42,12 +42,15 @@ class ModelInputs:
         self.field_names = field_names
         self.number_names = number_names
         self.fields = len(field_names)
+        """How many embedded fields a row has."""
         self.numbers = len(number_names)
+        """How many numeric inputs a row has."""
         self.dim = dim
         self.width = self.fields * dim + self.numbers
         self.tasks = dict(tasks.outputs)
         """How many outputs each task has."""
         self.outputs = tasks.width
+        """How many outputs the model must give for a row, over all tasks."""
         self.groups = groups
         """The features of each of `model.groups`."""
         self.used_groups: list[str] = []

@@ -51,7 +51,7 @@ class InputFormat(ABC):
     splittable: bool
     """Whether several tasks can share the open file. If not, only its first split is read, which must give all rows."""
     decimal: str | None = None
-    """The layout's decimal mark, if this file can be expected to share it."""
+    """The layout's decimal mark. It is None for formats other than CSV, and if a comma was guessed as delimiter."""
 
     def __init__(self, file: InputFile, options: ReadOptions) -> None:
         self.location = file.location

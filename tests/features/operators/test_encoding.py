@@ -50,7 +50,7 @@ def test_rows_may_come_in_any_usual_form():
     forms = [
         pd.DataFrame({"x": pd.array([2**53 + 1, None], "Int64")}),
         [{"x": 2**53 + 1}, {}],
-        {" X": [2**53 + 1, None]},
+        {" X": [2**53 + 1, None]},  # column names match whatever their case and surrounding spaces
     ]
     assert [transform({"x": ZCH}, rows)["x__key"].to_pylist() for rows in forms] == [expected] * 3
 
@@ -58,7 +58,7 @@ def test_rows_may_come_in_any_usual_form():
 def test_a_row_may_have_several_ids_as_text_or_as_a_list():
     expected = [[hash_key("a"), hash_key("b")], [], [], [hash_key("c")]]
     assert encode_column(ZCH | {"separator": "|"}, ["a|b", "", None, "|c|"]) == expected
-    assert encode_column(ZCH, ["a\x1db", "", None, "c"]) == expected
+    assert encode_column(ZCH, ["a\x1db", "", None, "c"]) == expected  # \x1d is the default separator
     assert encode_column(ZCH, [["a", "b"], [], None, [None, "c"]]) == expected
     assert encode_column(ZCH | {"separator": "|"}, [7, None]) == [[hash_key(7)], []]
     assert encode_column(ZCH | {"default": "none"}, [["a"], [], None]) == [
@@ -70,6 +70,7 @@ def test_a_row_may_have_several_ids_as_text_or_as_a_list():
 
 def test_whole_numbers_and_vocabulary_words_become_table_rows():
     assert encode_column({"type": "id", "num_buckets": 9, "default": 8}, ["3", None, "0"]) == [3, 8, 0]
+    # Row 0 is the default's, row 1 is for unknown words, and the listed words start at row 2.
     assert encode_column({"type": "id", "vocab_list": ["a", 5], "default": "?"}, ["5", "a", "z", None]) == [3, 2, 1, 0]
     assert encode_column({"type": "id", "vocab_dict": {"a": 6, "b": 6}}, ["a", "b", "z", None]) == [6, 6, 1, None]
 
@@ -108,4 +109,5 @@ def test_bad_values_are_refused(feature, values, message):
 
 
 def test_a_vocabulary_may_come_from_a_file(feature_files):
+    # "jam" is the file's second word, so it has row 3. "oat" is not in the file.
     assert encode_column({"type": "id", "vocab_file": "words.txt"}, ["jam", "oat"]) == [3, 1]

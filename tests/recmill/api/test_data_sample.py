@@ -46,6 +46,7 @@ def test_one_id_in_two_spellings_is_refused_until_the_user_chooses(item_project,
     with pytest.raises(RecmillError, match=f"{DAY2}/part.parquet, row .: column item has .*normalize_ids.*exact_ids"):
         compute_sample(item_project)
     assert compute_sample(item_project, "source.exact_ids=item")["item__key"][1] == hash_key(second)
+    # The normalized spelling is the shorter one.
     assert (
         compute_sample(item_project, "source.normalize_ids=item")["item__key"]
         == [hash_key(min(first, second, key=len))] * 2
@@ -80,26 +81,30 @@ def test_a_few_ids_ending_in_point_zero_pass_but_many_are_refused_as_floats(item
     ):
         item_project.write_events(DAY1, item=first_day_ids)
         item_project.write_events(DAY2, item=ids)
-        assert compute_sample(item_project)["item__key"] == [text and hash_key(text) for text in ids]
+        assert compute_sample(item_project)["item__key"] == [None if text is None else hash_key(text) for text in ids]
     item_project.write_events(DAY2, item=[f"{n}.0" for n in range(1000, 1200)])
     with pytest.raises(RecmillError, match='"1000.0", which would not match 1000. Some ids were written as floats'):
         compute_sample(item_project)
 
 
-def test_printed_lists_are_read_once_normalized(item_project):
+def test_lists_printed_as_text_are_refused_until_normalized(item_project):
     item_project.write_events(
         DAY1, tags=["['a', \"b's\"]", "[]", "[a, b c]"], seen=["[1, 2.0]", "[3 4]", "[np.int64(5), None]"]
     )
     sequence_feature = ZCH_ID | {"sequence": {"delimiter": ","}}
     item_project.configure(
-        features={"tags": ZCH_ID, "cut": ZCH_ID | {"input": "tags", "separator": "|"}, "seen": sequence_feature}
+        features={
+            "tags": ZCH_ID,
+            "tags_with_separator": ZCH_ID | {"input": "tags", "separator": "|"},
+            "seen": sequence_feature,
+        }
     )
     with pytest.raises(RecmillError, match="column seen: 3 of 3 values are lists printed as text"):
         compute_sample(item_project)
     features = compute_sample(item_project, "source.normalize_ids=[tags, seen]")
     assert (
         features["tags__key"]
-        == features["cut__key"]
+        == features["tags_with_separator__key"]
         == [[hash_key("a"), hash_key("b's")], [], [hash_key("a"), hash_key("b c")]]
     )
     assert features["seen__key"] == [
@@ -150,6 +155,7 @@ def test_check_shows_the_days_of_all_files(item_project, capsys):
 
 
 def test_init_asks_for_the_encoding_and_the_time_format_and_shows_the_days(item_project, capsys):
+    # The times are written as yymmddHH, on 21 and 22 October 2014.
     rows = "".join(f"14102{1 + n % 2}0{n % 10},{'Łódź' if n % 3 else 'Ełk'},{n % 2}\n" for n in range(30))
     path = str(item_project.write("log.csv", f"hour,city,click\n{rows}".encode("cp1250")))
     output = item_project.folder / "draft.yaml"

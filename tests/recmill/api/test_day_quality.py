@@ -66,7 +66,7 @@ def test_a_day_declared_a_gap_is_left_out_of_point_in_time_features(project):
         write_day(project, number)
     spoil(project, DAY2, half_the_rows)
     project.fg()
-    rates_with_day2, skip_day2 = project.stored_columns(DAY3)["eager"]
+    rates_with_day2 = project.stored_columns(DAY3)["eager"]
     skip_day2 = f"source.gaps={DAY2}"
     assert not check_quality(project.load(), Days.parse(DAY2))["passed"]
 

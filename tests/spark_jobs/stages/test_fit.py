@@ -48,8 +48,8 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
     stored = {name: column[:400] for name, column in project.stored_columns().items()}
     np.testing.assert_allclose(stored["z"], (x - x.mean()) / x.std(), atol=1e-5)
     np.testing.assert_allclose(stored["unit"], (x - x.min()) / np.ptp(x), atol=1e-6)
-    assert Counter(stored["crossed"]).keys() == {1, 2, 3, 4}
-    assert np.mean(stored["earlier"]) == pytest.approx(0.5, abs=0.02)
+    assert Counter(stored["crossed"]).keys() == {1, 2, 3, 4}  # the unknown row and three words
+    assert np.mean(stored["earlier"]) == pytest.approx(0.5, abs=0.02)  # half in bucket 0 and half in bucket 1
     assert all(history in ([], [word]) for history, word in zip(stored["words"], stored["word"], strict=True))
 
     project.write_events(DAY4, ts=DAY1_START + 86_400 * 3 + np.arange(200), **columns_by_day[DAY4])
@@ -60,6 +60,7 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
 
     project.fg(f"fit.start={DAY4}", f"fit.end={DAY4}", refit=True)
     refitted = fit_of(project, DAY1)
+    # This is the store's third fit: the changed normalizer made the second.
     assert (refitted.number, refitted.values["unit"].normalizer.min) == (3, columns_by_day[DAY4]["x"].min())
     before = project.store_snapshot()
     with pytest.raises(RecmillError, match="No files for .* to fit on"):
@@ -80,4 +81,5 @@ def test_features_that_share_a_table_are_fitted_together(project):
     project.configure(
         features={"a": {"type": "id", "vocab": {"size": 9}}, "b": {"type": "id", "embedding_name": "a"}}
     ).fg()
+    # Words get rows from 2 on, the most frequent first: z, y, x.
     assert (project.stored_columns()["a"], project.stored_columns()["b"]) == ([4, 3, 3], [2, 2, 2])

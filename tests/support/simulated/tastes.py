@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 from tests.support.project import DAY1_START, Project, nth_day
 
 USERS_PER_DAY = 48  # on each day; four leave and four arrive overnight
-ITEM_COUNT = 120
-SIDE_TABLE_ID_LIMIT = 126  # the side table's ids go up to this, so some have no event. Item 119 is missing from it.
+ITEMS_WITH_EVENTS = 120
+CATALOGUE_SIZE = 126  # the side table's ids go up to this, so some have no event. Item 119 is missing from it.
 SHELF_COUNT = 6
 ROWS_PER_DAY = 1200  # of each day
 HISTORY_LENGTH = 4  # the length of the feature `seen`
@@ -38,7 +38,7 @@ def write_tastes(folder):
         users = rng.integers(USERS_PER_DAY, size=ROWS_PER_DAY) + 4 * day
         clicked = rng.random(ROWS_PER_DAY) < 0.5
         shelves = np.where(clicked, users % SHELF_COUNT, rng.integers(SHELF_COUNT, size=ROWS_PER_DAY))
-        items = (rng.random(ROWS_PER_DAY) ** 2 * ITEM_COUNT / SHELF_COUNT).astype(int) * SHELF_COUNT + shelves
+        items = (rng.random(ROWS_PER_DAY) ** 2 * ITEMS_WITH_EVENTS / SHELF_COUNT).astype(int) * SHELF_COUNT + shelves
         project.write_events(
             nth_day(day),
             ts=DAY1_START + day * 86_400 + np.arange(ROWS_PER_DAY),
@@ -48,7 +48,7 @@ def write_tastes(folder):
             hour=rng.random(ROWS_PER_DAY).round(2) / 10,
             clicked=clicked,
         )
-    listed = [item for item in range(SIDE_TABLE_ID_LIMIT) if item != ITEM_COUNT - 1]
+    listed = [item for item in range(CATALOGUE_SIZE) if item != ITEMS_WITH_EVENTS - 1]
     side_table = {
         "item": [sku(item) for item in listed],
         "shelf": [f"s{item % SHELF_COUNT}" for item in listed],

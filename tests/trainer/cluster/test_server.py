@@ -36,7 +36,7 @@ def test_with_a_staleness_of_one_it_is_synchronous_training(shop, fit_on_servers
     ]
 
 
-@pytest.mark.parametrize("case", ["parts", "din", "pepnet"])
+@pytest.mark.parametrize("case", ["many options", "din", "pepnet"])
 @pytest.mark.slow
 def test_rankers_train_unchanged(tasks_project, fit_on_servers, case):
     settings = [*SGD, "train.batch_size=601", "train.accumulate=2", "train.clip_norm=0.5"]

@@ -8,12 +8,19 @@ from sklearn.metrics import ndcg_score
 
 from features.runtime.errors import RecmillError
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
-from tests.support.simulated.tastes import HISTORY_LENGTH, ITEM_COUNT, SHELF_COUNT, SIDE_TABLE_ID_LIMIT, raw_events, sku
+from tests.support.simulated.tastes import (
+    CATALOGUE_SIZE,
+    HISTORY_LENGTH,
+    ITEMS_WITH_EVENTS,
+    SHELF_COUNT,
+    raw_events,
+    sku,
+)
 from trainer.families.tree import TREE
 from trainer.families.two_tower import TWO_TOWER
 
 pytestmark = pytest.mark.parametrize("kind", [*TWO_TOWER.models, *TREE.models])
-CATALOGUE = sorted(map(sku, range(SIDE_TABLE_ID_LIMIT)), key=hash_key)
+CATALOGUE = sorted(map(sku, range(CATALOGUE_SIZE)), key=hash_key)
 
 
 def clicks_by_user(rows):
@@ -44,9 +51,10 @@ def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_model
         for user, clicked_items in queries.values()
         if (new_clicks := clicked_items - set(earlier_clicks[user["user"]]))
     ]
-    seen = np.array([[item in earlier_clicks[user["user"]] for item in CATALOGUE] for user, _ in evaluated_users])
+    is_seen = np.array([[item in earlier_clicks[user["user"]] for item in CATALOGUE] for user, _ in evaluated_users])
     is_relevant = np.array([[item in clicked_items for item in CATALOGUE] for _, clicked_items in evaluated_users])
     counts = Counter(row["item"] for row in earlier_events if row["clicked"])
+    # Subtracting a little for each place breaks ties in the catalogue's order.
     popularity = np.array([counts[item] - place / 1000 for place, item in enumerate(CATALOGUE)])
 
     expected = {}
@@ -54,16 +62,16 @@ def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_model
         ("", every_score(model, [user for user, _ in evaluated_users], earlier_events)),
         ("popular_", popularity),
     ):
-        scores = np.where(seen, -1e9, scores)
+        scores = np.where(is_seen, -1e9, scores)
         for k in (5, 20):
             top_k = np.argsort(-scores, axis=1, kind="stable")[:, :k]
             hits = np.take_along_axis(is_relevant, top_k, 1)
             expected[f"{prefix}recall_at_{k}"] = (hits.sum(1) / is_relevant.sum(1)).mean()
             expected[f"{prefix}ndcg_at_{k}"] = ndcg_score(is_relevant, scores, k=k)
-            if not prefix:
+            if not prefix:  # these are reported for the model alone
                 expected[f"hit_rate_at_{k}"] = hits.any(1).mean()
                 expected[f"mrr_at_{k}"] = (hits.any(1) / (hits.argmax(1) + 1)).mean()
-                expected[f"coverage_at_{k}"] = len(np.unique(top_k)) / SIDE_TABLE_ID_LIMIT
+                expected[f"coverage_at_{k}"] = len(np.unique(top_k)) / CATALOGUE_SIZE
     assert result["metrics"] == pytest.approx(expected | {"auc": None, "logloss": None})
     assert expected["recall_at_20"] > 2 * expected["popular_recall_at_20"]
     assert tastes_with_models.evaluate(f"name={kind}")["metrics"] == pytest.approx(expected)
@@ -71,7 +79,7 @@ def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_model
 
 def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, train_on_tastes, tastes_with_models):
     model = train_on_tastes(kind)[1]
-    seen = clicks_by_user(events := raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4))
+    clicks = clicks_by_user(events := raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4))
     users = [{"user": n, "hour": 0.05} for n in range(0, 60, 5)]
     excluded = [[sku(n), sku(n + 6), "no such item"] for n in range(len(users))]
     scores = every_score(model, users, events)
@@ -81,7 +89,7 @@ def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, t
             eligible_scores = dict(zip(CATALOGUE, user_scores, strict=True))
             eligible_scores = {
                 item: eligible_scores[item]
-                for item in eligible_scores.keys() - {*user_excluded, *([] if keep_seen else seen[user["user"]])}
+                for item in eligible_scores.keys() - {*user_excluded, *([] if keep_seen else clicks[user["user"]])}
             }
             assert answer["items"] == sorted(eligible_scores, key=eligible_scores.get, reverse=True)[:7]
             assert answer["scores"] == pytest.approx([eligible_scores[item] for item in answer["items"]], abs=1e-5)
@@ -89,21 +97,23 @@ def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, t
 
 def test_a_new_item_without_an_embedding_row_is_retrieved_by_its_shelf(kind, train_on_tastes):
     users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
-    new_items = list(map(sku, range(ITEM_COUNT, SIDE_TABLE_ID_LIMIT)))
-    rankings = train_on_tastes(kind)[1].recommend(users, SIDE_TABLE_ID_LIMIT)["items"].to_pylist()
-    best_new_items = [next(item for item in ranked if item in new_items) for ranked in rankings]
+    new_items = list(map(sku, range(ITEMS_WITH_EVENTS, CATALOGUE_SIZE)))
+    rankings = train_on_tastes(kind)[1].recommend(users, CATALOGUE_SIZE)["items"].to_pylist()
+    best_new_items = [next(item for item in ranking if item in new_items) for ranking in rankings]
     assert (
         np.mean(
             [
-                ranked == new_items[user["user"] % SHELF_COUNT]
-                for ranked, user in zip(best_new_items, users, strict=True)
+                best_new_item == new_items[user["user"] % SHELF_COUNT]
+                for best_new_item, user in zip(best_new_items, users, strict=True)
             ]
         )
         > 0.85
     )
     assert (
-        np.median([items.index(ranked) for items, ranked in zip(rankings, best_new_items, strict=True)])
-        < SIDE_TABLE_ID_LIMIT / SHELF_COUNT
+        np.median(
+            [ranking.index(best_new_item) for ranking, best_new_item in zip(rankings, best_new_items, strict=True)]
+        )
+        < CATALOGUE_SIZE / SHELF_COUNT
     )
 
 

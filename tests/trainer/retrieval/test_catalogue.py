@@ -6,7 +6,7 @@ import pytest
 from features.runtime.errors import RecmillError
 from tests.support.models import registered_model
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
-from tests.support.simulated.tastes import SIDE_TABLE_ID_LIMIT, raw_events
+from tests.support.simulated.tastes import CATALOGUE_SIZE, raw_events
 from trainer.retrieval.catalogue import CatalogueBuilder
 
 
@@ -26,7 +26,7 @@ def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(ta
     )
     # Three days of training, the holdout, and the export, which is for the day after.
     assert total_views_by_build == list(zip((DAY1, DAY2, DAY3, DAY4, DAY4), cumulative_views, strict=True))
-    assert result["export"]["items"] == SIDE_TABLE_ID_LIMIT
+    assert result["export"]["items"] == CATALOGUE_SIZE
     with pytest.raises(RecmillError, match="views changes from day to day"):
         tastes.train("catalogue.features=[shelf, views]", "train.epochs=2")
 

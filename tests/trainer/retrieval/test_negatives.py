@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 from features.runtime.errors import RecmillError
 from tests.support.models import registered_model
-from tests.support.simulated.tastes import ITEM_COUNT, SHELF_COUNT, sku
+from tests.support.simulated.tastes import ITEMS_WITH_EVENTS, SHELF_COUNT, sku
 from trainer.config.sections.retrieval import Negatives
 from trainer.retrieval.negatives import NegativeSampler
 from trainer.serving.stored.items import SeenItems
@@ -31,7 +31,7 @@ def mean_ranks(project, *overrides):
     model = registered_model(project, project.train(*overrides, restart=True))
     users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
     lists = model.recommend(users, 1000, keep_seen=True)["items"].to_pylist()
-    shelves = (range(user["user"] % SHELF_COUNT, ITEM_COUNT - SHELF_COUNT, SHELF_COUNT) for user in users)
+    shelves = (range(user["user"] % SHELF_COUNT, ITEMS_WITH_EVENTS - SHELF_COUNT, SHELF_COUNT) for user in users)
     return np.mean([[items.index(sku(n)) for n in shelf] for items, shelf in zip(lists, shelves, strict=True)], 0)
 
 

@@ -9,7 +9,7 @@ from recmill.api import commands
 from tests.support.model_server import model_server
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.servers import http_request
-from tests.support.simulated.tastes import SHELF_COUNT, SIDE_TABLE_ID_LIMIT, raw_events, sku
+from tests.support.simulated.tastes import CATALOGUE_SIZE, SHELF_COUNT, raw_events, sku
 from trainer.semantic.job import assign_codes
 
 USERS = [{"user": user, "hour": "0.05"} for user in ("3", "20", "41", "a stranger")]
@@ -61,13 +61,12 @@ def test_bad_requests_are_refused_with_the_field_and_the_reason(train_on_tastes,
     train_on_tastes("dssm")
     train_on_tastes("ranker")
     user = {"context": USERS[0]}
-    with model_server(tastes_with_models, "dssm", max_rows=SIDE_TABLE_ID_LIMIT) as port:
+    with model_server(tastes_with_models, "dssm", max_rows=CATALOGUE_SIZE) as port:
         assert (
-            len(http_request(port, "/recommend", user | {"k": 10**30, "keep_seen": True})[1]["items"])
-            == SIDE_TABLE_ID_LIMIT
+            len(http_request(port, "/recommend", user | {"k": 10**30, "keep_seen": True})[1]["items"]) == CATALOGUE_SIZE
         )
         health = http_request(port, "/health")[1]
-        assert (health["items"], health["context_needs"]) == (SIDE_TABLE_ID_LIMIT, ["user", "hour"])
+        assert (health["items"], health["context_needs"]) == (CATALOGUE_SIZE, ["user", "hour"])
         for body, status, field, words in (
             ("{", 400, None, "not JSON"),
             (user | {"excludes": []}, 422, None, 'Did you mean "exclude"'),
@@ -91,5 +90,5 @@ def test_semantic_ids_are_made_of_a_models_item_vectors(train_on_tastes, tastes_
     pipeline = tastes_with_models.load("semantic_ids.codebooks=[6, 2]")
     assign_codes(pipeline, str(tmp_path / "codes.parquet"), model="models:/dssm/1")
     codes = pq.read_table(tmp_path / "codes.parquet").to_pydict()
-    assert sorted(codes["item"]) == sorted(map(sku, range(SIDE_TABLE_ID_LIMIT)))
+    assert sorted(codes["item"]) == sorted(map(sku, range(CATALOGUE_SIZE)))
     assert adjusted_rand_score([int(item[4:]) % SHELF_COUNT for item in codes["item"]], codes["sid_1"]) > 0.6

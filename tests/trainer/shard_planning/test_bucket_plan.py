@@ -62,6 +62,7 @@ def test_fitting_in_memory_comes_before_proportion():
         [[1, 0], [0, 10]],
         [[0, 1], [10, 0]],
     )
+    # A device without memory gets no bucket, even when bucket sizes differ by nine orders of magnitude.
     unequal_tables = [TableBuckets(1, 4), TableBuckets(3, 9_821_341_727), TableBuckets(5, 535_869_225)]
     assert [by_device[2] for by_device in plan_shards(unequal_tables, [30_541_088_908, 10_180_362_969, 0])] == [0, 0, 0]
     assert plan_shards([TableBuckets(10, 10)], [100, 100], reserved=[75, 0]) == [[2, 8]]
@@ -129,14 +130,11 @@ def test_with_little_room_the_plan_agrees_with_exhaustive_search(tables, weights
 
 @settings(max_examples=25)
 @given(table_lists(6, 64, GIB), st.lists(st.integers(1, 8), min_size=2, max_size=4))
-def test_large_tables_are_placed_to_the_byte_whenever_a_known_plan_fits(tables, weights):
-    known = plan_shards(tables, [weight * 2**50 for weight in weights])
-    memories = [
-        load + load // 100
-        for load in bytes_by_device(
-            tables, [by_device[::-1] if n % 2 else by_device for n, by_device in enumerate(known)]
-        )
-    ]
+def test_a_plan_is_found_when_one_exists_with_one_percent_to_spare(tables, weights):
+    proportional_plan = plan_shards(tables, [weight * 2**50 for weight in weights])
+    # Reversing every other table's split gives a plan that is out of proportion to the memories.
+    feasible_plan = [by_device[::-1] if n % 2 else by_device for n, by_device in enumerate(proportional_plan)]
+    memories = [load + load // 100 for load in bytes_by_device(tables, feasible_plan)]
     counts = plan_shards(tables, memories)
     assert [sum(by_device) for by_device in counts] == [table.count for table in tables]
     assert min(map(min, counts)) >= 0

@@ -51,30 +51,40 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
     small_project.configure(features={"shop": small_project.sections["features"]["shop"]}, train=settings | rates)
     model = new_model(small_project.load())
     rows = small_project.stored_columns(DAY1)
+    rows_per_step = settings["batch_size"] * settings["accumulate"]
+    # Training with the table frozen leaves its initial weights in the checkpoint.
     table = fit_anew(small_project, "train.tables.shop.frozen=true")[1]["table-shop/weight"].requires_grad_()
     log_odds = 0
     for step in range(2):
-        # The bias follows the weighted base rate of the rows so far, with half a row more of each class.
-        clicks, counts = (np.array(rows[name][: 1500 * (step + 1)]) for name in ("click", "w"))
-        counted = np.count_nonzero(counts)
-        positives = np.average(clicks, weights=counts) * counted
-        before = log_odds
-        log_odds = np.log((positives + 0.5) / (counted - positives + 0.5))
-        model.deep[-1].bias.data += log_odds - before
-        shop, labels, weights = (torch.tensor(rows[name][1500 * step :][:1500]) for name in ("shop", "click", "w"))
-        embeddings = table[shop][:, None]
+        # The bias follows the weighted base rate of the rows so far, smoothed by adding 0.5 to each class's count.
+        clicks, weights_so_far = (np.array(rows[name][: rows_per_step * (step + 1)]) for name in ("click", "w"))
+        nonzero_weight_rows = np.count_nonzero(weights_so_far)
+        positives = np.average(clicks, weights=weights_so_far) * nonzero_weight_rows
+        previous_log_odds = log_odds
+        log_odds = np.log((positives + 0.5) / (nonzero_weight_rows - positives + 0.5))
+        model.deep[-1].bias.data += log_odds - previous_log_odds
+        shop_ids, labels, weights = (
+            torch.tensor(rows[name][rows_per_step * step :][:rows_per_step]) for name in ("shop", "click", "w")
+        )
+        embeddings = table[shop_ids][:, None]
         embeddings.retain_grad()
         losses = torch.nn.functional.binary_cross_entropy_with_logits(
-            model(embeddings, torch.empty(1500, 0))[:, 0], labels, reduction="none"
+            model(embeddings, torch.empty(rows_per_step, 0))[:, 0], labels, reduction="none"
         )
-        penalty = l2 or 0.2 / (1 + 1500 * step / 100_000) ** 0.5 / shop.bincount()[shop]
+        # The default penalty fades with the rows trained on, and an id's rows in a step share it.
+        default_penalty = 0.2 / (1 + rows_per_step * step / 100_000) ** 0.5 / shop_ids.bincount()[shop_ids]
+        penalty = default_penalty if l2 is None else l2
         (weights * (losses + penalty / 2 * embeddings.square().sum((1, 2)))).mean().backward()
         norm = torch.cat([tensor.grad.flatten() for tensor in (embeddings, *model.parameters())]).norm()
-        for rate, weight in [(2, table), *((0.5, tensor) for tensor in model.parameters())]:
-            weight.data -= rate * (step + 1) / 4 * weight.grad * (clip / (norm + 1e-6) if clip else 1)
-            weight.grad = None
+        warmup_factor = (step + 1) / settings["schedule"]["warmup_steps"]
+        clip_factor = clip / (norm + 1e-6) if clip else 1
+        sparse_rate = rates["sparse_optimizer"]["lr"]
+        dense_rate = rates["dense_optimizer"]["lr"]
+        for rate, parameter in [(sparse_rate, table), *((dense_rate, tensor) for tensor in model.parameters())]:
+            parameter.data -= rate * warmup_factor * parameter.grad * clip_factor
+            parameter.grad = None
     tensors = fit_anew(small_project)[1]
-    del tensors["optimizer/base rates/click"]
+    del tensors["optimizer/base rates/click"]  # the counts behind the bias, which are not weights
     assert_same_tensors(
         tensors, {"table-shop/weight": table.detach()} | {f"dense/{k}": v for k, v in model.state_dict().items()}, 1e-6
     )

@@ -15,7 +15,7 @@ from tests.support.commands import start_recmill
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
 from tests.support.servers import eventually
 from tests.support.simulated.shop import DAY_ROWS
-from tests.support.streams import DAILY_STEPS
+from tests.support.streams import CHAMPION_STEPS
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.step.train_step import TrainStep
 
@@ -27,7 +27,7 @@ def saved_rows(streaming_shop):
 
 
 def assert_trained_on_each_event_once(streaming_shop):
-    """The ZCH map of the items counts every event, those of the daily model's two days included."""
+    """The ZCH map of the items counts every event, including the two days that the champion trained on."""
     records = load_file(streaming_shop.newest_checkpoint / "stream-items.safetensors")["owners"].tolist()
     events_of_item = Counter(event["item"] for event in streaming_shop.events(DAY1, DAY2, DAY3, DAY4))
     expected = {hash_key(f"{item:02d}"): events_of_item[f"{item:02d}"] for item in range(20)}
@@ -41,8 +41,9 @@ def test_after_crashes_the_weights_equal_those_of_an_uninterrupted_stream(stream
     streaming_shop.stream(SAVE_OFTEN)
     uninterrupted = read_checkpoint(streaming_shop, streaming_shop.checkpoints)
 
+    # With a checkpoint due every 5 steps, it crashes early, twice in quick succession, and near the end.
     for attempt, step in enumerate((3, 18, 19, 41)):
-        with interrupted_before_step(monkeypatch, DAILY_STEPS + step):
+        with interrupted_before_step(monkeypatch, CHAMPION_STEPS + step):
             streaming_shop.stream(SAVE_OFTEN, restart=attempt == 0)
     assert 0 < streaming_shop.stream(SAVE_OFTEN)["trained_rows"] < 2 * DAY_ROWS
     assert_same_tensors(read_checkpoint(streaming_shop, streaming_shop.checkpoints), uninterrupted)
@@ -55,8 +56,8 @@ def test_two_ranks_that_are_killed_and_restarted_train_on_each_event_once(stream
 
     def start_stream(*overrides):
         quick = ["stream.wait_seconds=0.1", "stream.publish_seconds=0.3"]
-        passes_gate = ["train.dense_optimizer.lr=0.0001", "promote.max_auc_drop=1"]
-        settings = [f"--set={override}" for override in (*overrides, *quick, *passes_gate)]
+        lenient_gate_overrides = ["train.dense_optimizer.lr=0.0001", "promote.max_auc_drop=1"]
+        settings = [f"--set={override}" for override in (*overrides, *quick, *lenient_gate_overrides)]
         return start_recmill("stream", streaming_shop.path, "--json", "--nproc=2", *settings)
 
     def has_published(job, rows):
@@ -67,7 +68,7 @@ def test_two_ranks_that_are_killed_and_restarted_train_on_each_event_once(stream
 
     # Partition 1, which is the second rank's only one, stays empty at first.
     streaming_shop.broker.send(
-        (2 * (index % 2), json.dumps(event).encode()) for index, event in enumerate(events[:1000])
+        ((0, 2)[index % 2], json.dumps(event).encode()) for index, event in enumerate(events[:1000])
     )
     with start_stream("train.sharding=row_wise", "stream.checkpoint.every_steps=55") as job:
         eventually(lambda: has_published(job, 1000) and saved_rows(streaming_shop))
@@ -91,7 +92,10 @@ def test_two_ranks_that_are_killed_and_restarted_train_on_each_event_once(stream
 
 
 def record_saved_steps(monkeypatch, background_checkpoint=None):
-    """Returns a list that gets the step of each checkpoint. Training waits for all but `background_checkpoint`."""
+    """Returns a list that gets the step of each checkpoint, and makes the stream read chunks of 64 rows.
+
+    Training waits for every checkpoint but the one whose number is `background_checkpoint`.
+    """
     saved_steps, real_save = [], CheckpointWriter.save
 
     def save(writer, *arguments, **keywords):
@@ -112,6 +116,7 @@ def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(st
     with monkeypatch.context() as patch:
         saved_steps = record_saved_steps(patch)
         streaming_shop.stream("stream.checkpoint.every_event_minutes=720")
+    # A day takes 24 steps, so 720 minutes of events take about 12.
     assert np.diff(saved_steps).tolist() == pytest.approx([1, 12, 12, 12, 11], abs=1.5)
     assert len(checkpoint_records(streaming_shop, streaming_shop.checkpoints)) == 2
 
@@ -119,8 +124,8 @@ def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(st
     real_write, real_step = CheckpointWriter._write, TrainStep.step
 
     def write(writer, record, *arguments):
-        if record.number == 2:  # it lasts until the last step, so all that fall due meanwhile are skipped
-            eventually(lambda: DAILY_STEPS + len(steps_taken) == last_step)
+        if record.number == 2:  # it blocks until the last step, so checkpoints due meanwhile are skipped
+            eventually(lambda: CHAMPION_STEPS + len(steps_taken) == last_step)
         real_write(writer, record, *arguments)
 
     def step(train_step, batch):
@@ -131,5 +136,5 @@ def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(st
     monkeypatch.setattr(TrainStep, "step", step)
     saved_steps = record_saved_steps(monkeypatch, background_checkpoint=2)
     assert streaming_shop.stream(SAVE_OFTEN, restart=True)["checkpoint"] == 3
-    assert saved_steps == [DAILY_STEPS, 50, last_step]
+    assert saved_steps == [CHAMPION_STEPS, 50, last_step]  # 50 is the first multiple of 5 after the champion's steps
     assert_trained_on_each_event_once(streaming_shop)

@@ -46,7 +46,9 @@ def test_a_run_has_its_commit_settings_curves_and_report(shop):
     assert (run.data.tags["mlflow.source.git.commit"], run.info.run_name) == (head, f"training to {DAY3}")
     file = (folder / "pipeline_file.yaml").read_text()
     assert yaml.safe_load(file)["source"] == shop.sections["source"] and "sesame" not in file
-    assert json.loads((folder / "sharding.json").read_text())["user"]["blocks"][0]["rows"] == 56
+    user_table_rows = 56
+    assert json.loads((folder / "sharding.json").read_text())["user"]["blocks"][0]["rows"] == user_table_rows
+    # Each of the three training days takes 24 steps (1503 rows in batches of 64), which makes 72 in all.
     assert logged_steps(shop, run, "zch_evicted/user") == [0, 24, 48] and logged_steps(shop, run, "day_auc") == [24, 48]
     assert run.data.metrics["zch_evicted/user"] == shop.manifest(DAY3).maps["user"].evicted
     assert (
@@ -79,14 +81,14 @@ def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("answer", ["repeated", "lost"])
 def test_a_registration_whose_answer_is_lost_makes_one_version(shop, monkeypatch, answer):
-    def twice(client, *arguments, real=MlflowClient.create_model_version, **options):
+    def flaky_create_version(client, *arguments, real=MlflowClient.create_model_version, **options):
         real(client, *arguments, **options)
         if answer == "lost":
             raise ConnectionResetError("lost")
         return real(client, *arguments, **options)
 
     with monkeypatch.context() as patch, ExitStack() as stack:
-        patch.setattr(MlflowClient, "create_model_version", twice)
+        patch.setattr(MlflowClient, "create_model_version", flaky_create_version)
         if answer == "lost":
             stack.enter_context(pytest.raises(RecmillError, match="Checkpoint 1 is saved"))
         shop.train()
@@ -95,24 +97,26 @@ def test_a_registration_whose_answer_is_lost_makes_one_version(shop, monkeypatch
 
 
 @pytest.mark.slow
-def test_a_real_server_that_goes_away_and_comes_back(shop, monkeypatch):
+def test_training_survives_an_mlflow_outage_and_registers_later(shop, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     port = free_port()
-    running = ExitStack()
+    server_stack = ExitStack()
     shop.configure(tracking={"uri": f"http://127.0.0.1:{port}"})
     options = ("--backend-store-uri", "sqlite:///mlflow.db", "--artifacts-destination", "served", "--workers", "1")
 
     def start():
-        quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        running.enter_context(server_process("mlflow", "server", *options, cwd=shop.folder, port=port, **quiet))
+        no_background_jobs = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        server_stack.enter_context(
+            server_process("mlflow", "server", *options, cwd=shop.folder, port=port, **no_background_jobs)
+        )
 
-    with running:
+    with server_stack:
         with pytest.raises(RecmillError, match="Checkpoint 1 is saved, but MLflow could not register it"):
             shop.train(end=DAY2)
         start()
         assert shop.train(end=DAY2)["version"] == 1
         with monkeypatch.context() as patch, pytest.raises(RecmillError, match="Checkpoint 2 is saved"):
-            before_step(patch, 40, running.close)
+            before_step(patch, 40, server_stack.close)
             shop.train()
         start()
         result = shop.train()

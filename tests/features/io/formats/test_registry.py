@@ -29,7 +29,8 @@ class FeatherFormat(ColumnarFormat):
 
     def read_batches(self, stream, split, columns):
         file = pa.ipc.open_file(stream)
-        return 0, (file.get_batch(index).select(columns) for index in range(file.num_record_batches))
+        first_row_index = 0
+        return first_row_index, (file.get_batch(index).select(columns) for index in range(file.num_record_batches))
 """
 
 

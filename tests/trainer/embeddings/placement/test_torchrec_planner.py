@@ -10,17 +10,21 @@ from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.placement.plan import Machine
 from trainer.embeddings.placement.torchrec_planner import plan_tables
 
+# "type" is also the name of a method of `nn.Module`.
 FEATURES = FeatureSet.parse({"features": {name: {"type": "id", "num_buckets": 9} for name in ("type", "b")}})
 
 
 GB = 10**9
+DIM = 16
+WEIGHT_BYTES = DIM * 4  # of one row, in float32
+ROW_BYTES = 2 * WEIGHT_BYTES  # the default optimizer keeps one value for each weight
 
 
-def plan_for(heights, ranks=2, device="cpu", memory=GB, **settings):
+def plan_for(row_counts, ranks=2, device="cpu", memory=GB, **settings):
     features = FeatureSet.parse(
-        {"features": {f"f{n}": {"type": "id", "num_buckets": height} for n, height in enumerate(heights)}}
+        {"features": {f"f{n}": {"type": "id", "num_buckets": row_count} for n, row_count in enumerate(row_counts)}}
     )
-    return plan_tables(features, 16, TrainSpec.parse(settings), Machine(device, ranks, ranks, 100 * GB, memory))
+    return plan_tables(features, DIM, TrainSpec.parse(settings), Machine(device, ranks, ranks, 100 * GB, memory))
 
 
 def test_what_fbgemm_would_silently_get_wrong_is_refused():
@@ -29,7 +33,7 @@ def test_what_fbgemm_would_silently_get_wrong_is_refused():
     rowwise = {"memory": 100 * GB, "sparse_optimizer": {"type": "rowwise_adagrad"}, "sharding": "row_wise"}
     with pytest.raises(RecmillError, match="over 4 GiB"):
         plan_for([2**25, 2**25], ranks=1, **rowwise)
-    assert plan_for([2**26], **rowwise).bytes == [2**25 * 68] * 2
+    assert plan_for([2**26], **rowwise).bytes == [2**25 * (WEIGHT_BYTES + 4)] * 2  # one float of state a row
 
 
 def test_the_plan_follows_the_constraints_and_the_memory():
@@ -39,13 +43,13 @@ def test_the_plan_follows_the_constraints_and_the_memory():
     plan = plan_for([101] * 4, tables={name: {"sharding": sharding} for name, sharding in shardings.items()})
     assert {name: placement.sharding for name, placement in plan.tables.items()} == shardings
     assert [sorted(placement.bytes) for placement in plan.tables.values()] == [
-        [0, 101 * 128],
-        [50 * 128, 51 * 128],
-        [101 * 64] * 2,
-        [101 * 128] * 2,
+        [0, 101 * ROW_BYTES],
+        [50 * ROW_BYTES, 51 * ROW_BYTES],
+        [101 * ROW_BYTES // 2] * 2,
+        [101 * ROW_BYTES] * 2,
     ]
     assert [placement.compute_kernel for placement in plan.torchrec.plan["bags"].values()] == ["fused"] * 3 + ["dense"]
-    # 1.28 GB, of which one rank has room for 0.8.
+    # The table takes 1.28 GB and a rank may use 0.8 GB, so it is split.
     assert plan_for([10**7]).bytes == [640_000_000] * 2
     with pytest.raises(
         RecmillError, match="take 1.3 GB, and each of 2 ranks has 800.0 MB of its 1.0 GB.*f0, with 10,000,000"
@@ -57,6 +61,7 @@ def test_the_plan_follows_the_constraints_and_the_memory():
 def test_what_needs_a_gpu_is_planned_for_one_and_refused_on_a_cpu():
     cached = {"tables": {"f0": {"kernel": "uvm_cached", "cache_share": 0.1}}, "sparse_optimizer": {"type": "adam"}}
     plan = plan_for([10**7], ranks=1, device="cuda", **cached)
+    # The first table is "t0" to torchrec. A tenth of its rows are cached, at 192 bytes with Adam's two moments.
     assert (plan.torchrec.plan["bags"]["t0"].compute_kernel, plan.bytes) == ("fused_uvm_caching", [192_000_000])
     with pytest.raises(RecmillError, match="uvm_cached needs a GPU"):
         plan_for([9], tables=cached["tables"])

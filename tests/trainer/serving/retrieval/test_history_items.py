@@ -9,7 +9,7 @@ from features.config.feature_set import FeatureSet
 from recmill.api import commands
 from tests.support.model_server import model_server
 from tests.support.servers import http_request
-from tests.support.simulated.tastes import HISTORY_LENGTH, SIDE_TABLE_ID_LIMIT
+from tests.support.simulated.tastes import CATALOGUE_SIZE, HISTORY_LENGTH
 from trainer.serving.retrieval.history_items import history_items
 
 USERS = [{"user": "a stranger", "hour": 0.05}, {"user": "20", "hour": 0.05}]
@@ -20,8 +20,8 @@ def test_items_in_a_requests_history_are_not_recommended(train_on_tastes, tastes
     # Each history is longer than the model reads, and holds the very items that it would otherwise recommend.
     histories = model.recommend([user | {"seen": []} for user in USERS], HISTORY_LENGTH + 3)["items"].to_pylist()
     rows = [user | {"seen": history} for user, history in zip(USERS, histories, strict=True)]
-    unseen = model.recommend(USERS, SIDE_TABLE_ID_LIMIT)["items"].to_pylist()
-    full_rankings = model.recommend(rows, SIDE_TABLE_ID_LIMIT, keep_seen=True)["items"].to_pylist()
+    unseen = model.recommend(USERS, CATALOGUE_SIZE)["items"].to_pylist()
+    full_rankings = model.recommend(rows, CATALOGUE_SIZE, keep_seen=True)["items"].to_pylist()
     expected = [
         [item for item in ranked if item in unseen_items and item not in history][:5]
         for ranked, unseen_items, history in zip(full_rankings, unseen, histories, strict=True)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tests.support.checkpoints import interrupted_before_step
 from tests.support.project import DAY1_START, DAY3
-from tests.support.streams import DAILY_STEPS, arrow_message
+from tests.support.streams import CHAMPION_STEPS, arrow_message
 
 
 def test_each_bad_json_message_is_rejected_once_even_across_a_crash(streaming_shop, monkeypatch):
@@ -42,7 +42,7 @@ def test_each_bad_json_message_is_rejected_once_even_across_a_crash(streaming_sh
         messages.insert(offset, message)
     streaming_shop.broker.send((1, message) for message in messages)
 
-    with interrupted_before_step(monkeypatch, DAILY_STEPS + 4) as patch:
+    with interrupted_before_step(monkeypatch, CHAMPION_STEPS + 4) as patch:
         patch.setattr("trainer.stream.loop.CHUNK_ROWS", 64)
         streaming_shop.stream("stream.publish_seconds=0.0001")
     assert streaming_shop.rejects()

@@ -23,7 +23,7 @@ class Intervention(nn.Module):
 
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
-        # R and S, before they are made orthonormal. The names are stored keys.
+        # `own` is R and `theirs` is S, before they are made orthonormal. Stored weights have these names as keys.
         self.own = nn.Parameter(nn.init.orthogonal_(torch.empty(width, rank)))
         self.theirs = nn.Parameter(nn.init.orthogonal_(torch.empty(width, rank)))
 

@@ -32,15 +32,26 @@ SCHEDULE_KEYS = {
 
 
 class Schedule(Section):
-    """How a learning rate changes with the step: a linear warm-up, and then a decay with a period of `steps`."""
+    """A learning rate schedule: a linear warm-up, followed by a decay.
+
+    Steps count from the model's first step, over all days and jobs. Training is refused once the rate has reached 0.
+    """
 
     type: Literal["constant", "step", "exponential", "cosine"] = "constant"
+    """The decay after the warm-up. `step` multiplies the rate by `factor` every `steps` steps, and `exponential`
+    does the same smoothly. `cosine` lowers it to `floor` over `steps` steps."""
     warmup_steps: int = Field(0, ge=0)
+    """The number of steps over which the rate rises linearly to its full value."""
     steps: int | None = Field(None, gt=0)
+    """The period of the decay, in steps. Every type except `constant` needs it."""
     factor: float = Field(0.1, gt=0, le=1)
+    """For `step` and `exponential`, what the rate is multiplied by in each period."""
     floor: float = Field(0, ge=0, le=1)
+    """The lowest rate of the decay, as a share of the full rate."""
     restarts: bool = False
+    """For `cosine`, whether to start again from the full rate after each period."""
     growth: int = Field(1, ge=1)
+    """For `cosine` with `restarts`, how many times longer each period is than the one before."""
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
@@ -64,13 +75,16 @@ class Schedule(Section):
 
 
 class SparseOptimizer(Section):
-    """`train.sparse_optimizer`: the optimizer that fbgemm fuses into the tables' backward pass."""
+    """The optimizer of the embedding tables, which fbgemm fuses into their backward pass."""
 
     type: Literal[
         "adagrad", "rowwise_adagrad", "sgd", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"
     ] = "adagrad"
+    """The algorithm. Only `adagrad`, `rowwise_adagrad` and `sgd` run on a CPU; the others need a GPU."""
     lr: float = Field(0.05, gt=0)
+    """The learning rate."""
     schedule: Schedule | None = None
+    """This optimizer's learning rate schedule. If unset, `train.schedule` applies."""
 
     @property
     def state(self) -> dict[str, str]:
@@ -84,26 +98,39 @@ class SparseOptimizer(Section):
 
 
 class ParameterGroup(Section):
-    """Settings for the dense parameters whose names match a pattern. Keys left out are the optimizer's."""
+    """Optimizer settings for the dense parameters whose names match a pattern."""
 
     match: str
+    """A glob pattern for parameter names, such as `*.bias`. A parameter belongs to the first group that matches it."""
     type: DenseType | None = None
+    """The algorithm. If unset, it is the dense optimizer's."""
     lr: float | None = Field(None, ge=0)
+    """The learning rate. If unset, it is the dense optimizer's."""
     weight_decay: float | None = Field(None, ge=0)
+    """The weight decay. If unset, it is the dense optimizer's."""
     momentum: float | None = Field(None, ge=0, lt=1)
+    """The momentum, for `sgd` and `rmsprop`. If unset, it is the dense optimizer's."""
     schedule: Schedule | None = None
+    """The learning rate schedule. If unset, it is the dense optimizer's."""
 
 
 class DenseOptimizer(Section):
-    """`train.dense_optimizer`: the optimizer of everything but the tables."""
+    """The optimizer of all parameters except the embedding tables."""
 
     type: DenseType = "adam"
+    """The algorithm, from `torch.optim`."""
     lr: float = Field(1e-3, gt=0)
+    """The learning rate."""
     weight_decay: float = Field(0, ge=0)
+    """The weight decay."""
     momentum: float = Field(0, ge=0, lt=1)
+    """The momentum, for `sgd` and `rmsprop`."""
     betas: tuple[Share, Share] = (0.9, 0.999)
+    """The decay rates of the two moment estimates, for `adam` and `adamw`."""
     schedule: Schedule | None = None
+    """This optimizer's learning rate schedule. If unset, `train.schedule` applies."""
     groups: list[ParameterGroup] = Field([])
+    """Other settings for some parameters, such as `[{match: "*.bias", weight_decay: 0}]`."""
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:

@@ -26,31 +26,61 @@ def _flatten(options: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, s
 
 
 class StreamCheckpoints(Section):
-    """How often the stream saves, in steps or in minutes of event time."""
+    """How often the stream saves a checkpoint. It also saves after `train.checkpoint.every_minutes` on the clock."""
 
     every_steps: int | None = Field(None, gt=0)
+    """Saves after this many training steps. If unset, steps are not counted."""
     every_event_minutes: float | None = Field(10, gt=0)
+    """Saves whenever the events' time has advanced by this many minutes. `null` turns this off."""
 
 
 class StreamSpec(Section):
-    """The `stream:` section."""
+    """The Kafka topic from which `recmill stream` goes on training the champion, and how it publishes the changes.
+
+    The changes reach running servers as deltas: files with the embedding rows that changed, and the dense weights.
+    Streaming needs the `kafka` extra.
+
+    ```yaml
+    stream: {brokers: "kafka1:9092,kafka2:9092", topic: impressions}
+    ```
+    """
 
     brokers: Names = Field(min_length=1)
+    """The bootstrap servers, each as `host:port`."""
     topic: str = Field(pattern=r"^[\w.-]+$")
+    """The topic. Its messages have the same fields as the pipeline's `source`."""
     format: Literal["json", "arrow"] = "json"
+    """With `json`, each message is one JSON object. With `arrow`, it is an Arrow IPC stream or file, with its schema
+    and any number of rows."""
     options: dict[str, SecretStr] = Field({})
+    """librdkafka's settings, such as `security.protocol`. `${NAME}` is replaced with that environment variable. No
+    value is logged, printed or stored."""
     start: Literal["model", "earliest", "latest"] = "model"
+    """Where the first run starts reading. `model` is the end of the data that the daily model was trained on. Later
+    runs continue from the offsets in their checkpoint."""
     folder: PathOrUri | None = None
+    """The folder or URI for the stream's checkpoints and rejected messages. If unset, it is the store's path with
+    `-stream` appended. The stream never writes to the store."""
     checkpoint: StreamCheckpoints = StreamCheckpoints()
+    """How often to save a checkpoint."""
 
     wait_seconds: float = Field(2, gt=0)
+    """The longest that events wait for a batch to fill before they are trained on."""
     connect_seconds: float = Field(30, gt=0)
+    """How long the command tries to reach Kafka when it starts. Once it is running, it retries without limit."""
     lateness_minutes: float = Field(60, gt=0, le=2880)
+    """How far an event's time may lag behind the other events. A later event may get no point-in-time values, and is
+    counted as `late`."""
 
     publish_seconds: float = Field(15, gt=0)
+    """The time between two deltas, and between two points of the curves in MLflow."""
     whole_every: int = Field(40, gt=0)
+    """One in this many deltas is cumulative: it has all the changes since the daily model, so a server needs no
+    earlier one."""
     gate_rows: int = Field(20_000, gt=0)
+    """The number of most recent events over which the running metrics are computed."""
     judge_after: int = Field(1_000, ge=0)
+    """The number of events to train on before the running metrics can hold a delta back."""
 
     @field_validator("options", mode="before")
     @classmethod

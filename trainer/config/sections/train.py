@@ -14,14 +14,24 @@ Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "replicated"
 
 
 class SplitSpec(Section):
-    """`train.split`: holds out rows at random, or each key's last event, in place of the newest days."""
+    """Holds out random rows, or each user's last event, instead of the newest days.
+
+    Use it to reproduce a published evaluation protocol. The held-out rows are never trained on, but ZCH maps and fitted
+    values are still computed from all rows.
+    """
 
     type: Literal["random", "last_event"]
+    """`random` assigns each row by a hash of its row id. `last_event` tests on the last event of each value of `by`,
+    unless that is its only event. When days are added, `last_event` holds out rows of the new days only."""
     test: float = Field(0.1, gt=0, lt=1)
+    """The share of the rows to test on. Only for `random`."""
     validation: float = Field(0, ge=0, le=1)
-    """A share of the rows. For `last_event` it is true or false: whether to take the event before the last."""
+    """For `random`, the share of the rows to validate on. For `last_event`, true or false: whether to validate on
+    the event before the last, unless that is the first."""
     seed: int = Field(0, ge=0, lt=2**63)
+    """The seed of a `random` split."""
     by: str | None = None
+    """The id whose last event is held out, such as the user. `last_event` needs it."""
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -33,21 +43,31 @@ class SplitSpec(Section):
 
 
 class VectorFile(Section):
-    """A file of ids and their vectors, which a table starts from."""
+    """A parquet file of ids and their pretrained vectors."""
 
     path: PathOrUri
+    """The file's path or URI."""
     id: str = "id"
+    """The column of raw ids."""
     vector: str = "vector"
+    """The column of vectors."""
 
 
 class TableSpec(Section):
-    """An entry of `train.tables`: where one table is kept, whether it learns, and what it starts from."""
+    """The training settings of one embedding table."""
 
     sharding: Sharding | None = None
+    """How this table is divided among the ranks. If unset, `train.sharding` applies."""
     kernel: Literal["fused", "uvm_cached"] = "fused"
+    """`fused` keeps the table in the device's memory. `uvm_cached` keeps it in host memory, with a cache on the GPU."""
     cache_share: float = Field(0.2, gt=0, le=1)
+    """With `kernel: uvm_cached`, the share of the table that is cached on the GPU."""
     frozen: bool = False
+    """If true, training does not update the table. The sparse optimizer must be `adagrad`, `rowwise_adagrad` or
+    `sgd`."""
     load: VectorFile | None = None
+    """Pretrained vectors: the path of a parquet file with the columns `id` and `vector`, or `{path, id, vector}` to
+    name other columns. An id starts from its vector whenever it gets a row. Every rank holds the file in memory."""
 
     @field_validator("load", mode="before")
     @classmethod
@@ -56,32 +76,64 @@ class TableSpec(Section):
 
 
 class CheckpointSpec(Section):
-    """`train.checkpoint`: how often a job saves, and which checkpoints are kept."""
+    """How often training saves a checkpoint, and which checkpoints are kept. A job also saves when it ends, and on
+    SIGTERM.
+    """
 
     every_steps: int | None = Field(None, gt=0)
+    """Saves after this many steps. If unset, only `every_minutes` applies."""
     every_minutes: float | None = Field(10, gt=0)
+    """Saves after this many minutes. `null` turns this off."""
     keep_last: int | None = Field(None, gt=0)
+    """Keeps only this many of the newest checkpoints. If unset, the final checkpoint of every job is kept, and a
+    checkpoint from the middle of a job only until there is a newer one. A champion's checkpoint is kept in any case."""
     keep_best: int = Field(0, ge=0)
+    """Also keeps this many checkpoints with the best `train.monitor`, as measured on the validation rows, or else on
+    the holdout of the job that wrote them."""
 
 
 class MlperfSpec(Section):
-    """`train.mlperf`: the log's folder and header, the target AUC, and the share of the data between evaluations."""
+    """Runs training as MLPerf's DLRMv4 benchmark: it writes MLPerf's log, evaluates at intervals, and stops at a target
+    AUC.
+
+    It needs `dlrm_hstu` with a binary first task, a holdout in days, and the `mlperf` extra. It cannot be combined with
+    `split`, `epochs` or `negative_rate`.
+    """
 
     log: PathOrUri = Field("mlperf", validate_default=True)
+    """The folder for MLPerf's logs. Each run writes the next `result_<n>.txt`."""
     org: str = Field("unnamed", min_length=1)
+    """The submitting organization, for the log."""
     platform: str = Field("unnamed", min_length=1)
+    """The submitted platform, for the log."""
     target: float = Field(0.75, gt=0, le=1)
+    """The holdout AUC at which the run ends. Its model is then registered as usual."""
     eval_every: float = Field(0.001, gt=0, le=1)
+    """The share of the training samples between two evaluations. The first comes after about 2.5% of the samples."""
 
 
 class HybridSpec(Section):
-    """`train.hybrid`: keeps the tables on parameter servers, whose rows may be `staleness` steps old."""
+    """Keeps the embedding tables on CPU parameter servers, which update them asynchronously, while the trainers update
+    the dense model synchronously.
+
+    It needs the `ray` extra, and `adagrad`, `rowwise_adagrad` or `sgd` as the sparse optimizer. It cannot be combined
+    with `sharding`, a table's `kernel`, or `pipelined`.
+    """
 
     servers: int = Field(1, gt=0)
+    """The number of parameter servers. Each gets a share of every table in proportion to its memory: whole buckets
+    of a ZCH table, and ranges of rows of other tables."""
     staleness: int = Field(8, gt=0)
+    """The largest number of a trainer's batches whose gradients have not yet been applied. With 8, embeddings are
+    fetched 7 batches ahead. With 1 and a single trainer, training is synchronous."""
     wire: Literal["fp32", "fp16"] = "fp32"
+    """The precision in which embeddings and gradients cross the network during training. `fp16` has a scale for each
+    row."""
     memory: ByteSize | list[ByteSize] | None = None
+    """The memory of each server, such as `200GB`, or a list with one size for each server. Tables may take 80% of
+    it. If unset, it is the server's share of its machine's memory. Set it on a cluster, so that Ray reserves it."""
     cpus: int = Field(1, gt=0)
+    """The number of CPUs that Ray reserves for each server."""
 
     @model_validator(mode="after")
     def _check_memory(self) -> Self:
@@ -100,10 +152,15 @@ class HybridSpec(Section):
 
 
 class ReadersSpec(Section):
-    """`train.readers`: the bounds on the number of Ray actors that read batches."""
+    """Reads batches in separate Ray processes instead of in the trainers. It needs the `ray` extra.
+
+    Readers are added while the trainers spend over 2% of their time waiting for data, and removed when data lies ready.
+    """
 
     least: int = Field(1, gt=0)
+    """The smallest number of readers."""
     most: int = Field(4, gt=0)
+    """The largest number of readers."""
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -113,53 +170,123 @@ class ReadersSpec(Section):
 
 
 class RaySpec(Section):
-    """`train.ray`: the Ray cluster to train on, and how often a lost process is replaced."""
+    """The Ray cluster that runs the trainers, parameter servers and readers. It needs the `ray` extra."""
 
     address: str | None = Field(None, min_length=1)
+    """The cluster's address, such as `head:6379` or `auto`. If unset, the job starts a local Ray on the loopback
+    interface, without a dashboard or telemetry."""
     restarts: int = Field(3, ge=0)
+    """How many times a job that has lost a server or a trainer restarts all its processes from the last checkpoint."""
     cpus: int | None = Field(None, gt=0)
+    """The number of CPUs for each trainer. If unset, it is 1 with `address`, and otherwise a share of this machine's
+    cores. A trainer also gets a GPU if Ray has any, unless `train.device` is `cpu`."""
     wait_minutes: float = Field(10, gt=0)
+    """How long to wait for Ray to start a process, or for a reader to deliver its rows, before failing."""
 
 
 class TrainSpec(Section):
-    """The `train:` section."""
+    """How the model is trained: which rows are held out, how batches are read, the optimizers, and where the embedding
+    tables are kept.
+
+    Every key is optional.
+
+    ```yaml
+    train:
+      holdout: 1d
+      batch_size: 4096
+      sparse_optimizer: {type: rowwise_adagrad, lr: 0.05}
+      dense_optimizer: {type: adamw, lr: 0.001, weight_decay: 0.01}
+    ```
+    """
 
     holdout: str = "1d"
+    """The newest rows, which are evaluated on instead of trained on. Give days (`7d`), hours (`2h`, counted back
+    from the end of the newest event's hour) or a share of the rows (`20%`). `0d` holds nothing out. A later job
+    trains on these rows, once newer ones have become the holdout."""
     split: SplitSpec | None = None
+    """Holds out random rows, or each user's last event, for good. Give this or `holdout`, not both."""
     score_days: bool = True
+    """When training in date order, evaluates the model on each day before training on it (progressive validation).
+    This reads each day twice."""
     monitor: MetricName = "auc"
+    """The metric that decides which epoch or checkpoint is best. If left out, it is the main metric of the first
+    task, which is AUC for a binary label."""
     patience: int | None = Field(None, gt=0)
+    """Early stopping: stops after this many epochs without a better `monitor` on the validation rows, and restores
+    the best epoch. It needs a `split` with `validation`. If unset, all epochs run."""
 
     batch_size: int = Field(256, gt=0)
+    """The number of rows in a batch, summed over all ranks. From 1,024 rows for each rank, a CPU trains with faster
+    kernels. If left out, two-tower models use 512, and `hstu` and `sasrec` use 128."""
     batch_cost: int | None = Field(None, gt=0)
+    """The largest number of ids in a batch, summed over all features. Batches with long sequences then have fewer
+    rows. If unset, there is no limit."""
     seed: int = Field(0, ge=0, lt=2**63)
+    """The seed of the initial weights, the shuffling and the sampling."""
     epochs: int = Field(1, gt=0)
+    """The number of passes over the rows that are new to this job. More than one often overfits."""
     shuffle: bool | None = None
+    """Whether to shuffle the parquet row groups, and then the rows within windows of 2^20 rows. Without shuffling,
+    days are read in order, and each file's rows by time. If unset, it is on with several `epochs`, `shuffle_days` or
+    a `split`."""
     shuffle_days: int | None = Field(None, gt=0)
+    """Shuffles only within blocks of this many days, and reads the blocks in date order. If unset, shuffling mixes
+    all days."""
     sample_weight: str | None = None
+    """A label, numeric feature or `source.keep` column that weights each row's loss. Metrics stay unweighted."""
     negative_rate: float = Field(1, gt=0, le=1)
+    """The share of the first task's negative rows to train on. The loss corrects for the sampling, so scores stay
+    calibrated. The first task must be binary."""
 
     embedding_l2: float | None = Field(None, ge=0)
-    """The L2 penalty on an embedding, for each event. If unset, a ranker uses `default_l2`."""
+    """A fixed L2 penalty: each row's loss gains half this value times the squared norm of its embeddings. If unset,
+    rankers use a penalty that weighs most on rare ids and shrinks as training goes on, two-tower models use 0.01,
+    and `hstu` and `sasrec` use 0."""
     sparse_optimizer: SparseOptimizer = SparseOptimizer()
+    """The optimizer of the embedding tables."""
     dense_optimizer: DenseOptimizer = DenseOptimizer()
+    """The optimizer of all other parameters."""
     schedule: Schedule = Schedule()
+    """The learning rate schedule of both optimizers. An optimizer or a parameter group can override it."""
     clip_norm: float | None = Field(None, gt=0)
+    """Clips the joint norm of the dense gradients and the pooled embeddings' gradients to this value. If unset,
+    nothing is clipped."""
     accumulate: int = Field(1, gt=0)
+    """Gradient accumulation: the number of batches in one optimizer step, for the embedding tables too. The dense
+    model runs on one batch at a time."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The precision of the dense model in training. `fp16` uses loss scaling. Scoring is always in fp32."""
     table_precision: Literal["fp32", "fp16"] = "fp32"
+    """The precision in which the embedding tables are held during training."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` trains on a GPU with NCCL if there is one, and otherwise on the CPU with gloo. A GPU that torch cannot
+    use is an error: set `cpu` to train without it."""
     sharding: Sharding = "auto"
+    """How embedding tables are divided among the ranks. With `auto`, torchrec's planner chooses. A table with too
+    few rows to give every rank some is not divided by rows."""
     tables: dict[str, TableSpec] = Field({})
+    """Settings for single embedding tables, by the table's name."""
     memory: ByteSize | None = None
+    """The memory that each rank may use, such as `40GB`. Tables may take 80% of it, and a model that does not fit is
+    refused. If unset, it is the GPU's memory, or the rank's share of the machine's."""
     pipelined: bool | None = None
+    """Whether to copy the next batch to the device, and exchange its ids between ranks, while the current batch
+    trains. If unset, it is on for a GPU and off for a CPU."""
     table_files: PathOrUri | None = None
+    """A folder on the local disk of each trainer or parameter server. If set, the embedding tables and their
+    optimizer state are kept in sparse files there, so they may be larger than memory. The sparse optimizer must be
+    `adagrad`, `rowwise_adagrad` or `sgd`."""
     hybrid: HybridSpec | None = None
+    """If set, the embedding tables are kept on parameter servers."""
     readers: ReadersSpec | None = None
+    """If set, separate Ray processes read the batches."""
     ray: RaySpec | None = None
+    """The Ray cluster to train on. With this, `hybrid` or `readers`, Ray starts the trainers."""
     checkpoint: CheckpointSpec = CheckpointSpec()
+    """How often to save a checkpoint, and which ones to keep."""
     mlperf: MlperfSpec | None = None
+    """If set, training runs as MLPerf's DLRMv4 benchmark."""
 
     @field_validator("holdout")
     @classmethod
@@ -229,8 +356,19 @@ class TrainSpec(Section):
 
 
 class MetricsSpec(Section):
-    """The `metrics:` section: the id that GAUC groups by, the number that xAUC ranks by, and the slices."""
+    """Adds grouped, pairwise and sliced metrics to the ones that every evaluation reports.
+
+    ```yaml
+    metrics: {group_by: user, target: watch_time, slices: [device]}
+    ```
+    """
 
     group_by: str | None = None
+    """The id that `gauc` and `grouped_xauc` group rows by, usually the user: a feature with `zch` or `num_buckets`,
+    or a `source.keep` column. `recmill compare` also uses it for its confidence intervals."""
     target: str | None = None
+    """The number that `xauc` and `grouped_xauc` compare the scores' order with, such as watch time: a label, a
+    numeric feature or a `source.keep` column."""
     slices: Names = Field([])
+    """Features with few ids, labels or `source.keep` columns. Metrics are also reported for each of their values, up
+    to 100 values each."""

@@ -28,23 +28,69 @@ Faults = Iterator[tuple[str, str]]
 
 
 class FeatureLimits(Section):
-    """The limits for one feature or table. None switches a limit off. An unknown id is one without a ZCH row."""
+    """Limits for one feature, label or ZCH table. A limit that is left out here is taken from `quality:`."""
 
     max_null_rate: float | None = Field(None, ge=0, le=1)
+    """The highest share of a day's rows in which a feature may be null, counted before its `default` is applied.
+
+    It applies to a label only if `quality.features` names that label. If unset, there is no limit.
+    """
     max_null_rise: float | None = Field(0.2, ge=0, le=1)
+    """How far a feature's or a label's share of nulls may rise above its usual share.
+
+    This is a difference: 0.2 allows a rise from 5% to 25%.
+    """
     max_unknown_share: float | None = Field(None, ge=0, le=1)
+    """The highest share of a ZCH table's lookups that may go to the out-of-vocabulary row on one day.
+
+    If unset, there is no limit.
+    """
     max_unknown_rise: float | None = Field(0.3, ge=0, le=1)
+    """How far a ZCH table's out-of-vocabulary share may rise above its usual share, as a difference."""
     max_drift: float | None = Field(1, ge=0)
+    """The highest population stability index (PSI) that a feature may have against the earlier days.
+
+    `recmill status` shows this figure as drift. Ids come and go, so a ZCH feature is allowed three times the limit,
+    unless `quality.features` names it.
+    """
 
 
 class QualitySpec(FeatureLimits):
-    """The `quality:` section: limits for the whole day, limits for all features, and exceptions under `features`."""
+    """The limits of the quality gate, which compares each new day's statistics with those of the days before it.
+
+    A day that exceeds a limit is marked as broken, and training stops before it until you fix, accept or skip it.
+    `recmill run` and the Airflow DAG always run the gate, and `recmill quality` runs it alone. Set a limit to `null` to
+    switch it off. Older days, such as the history that a first model trains on, are held to looser defaults, but a
+    limit that you state applies to them too.
+
+    ```yaml
+    quality:
+      min_row_ratio: 0.8
+      features:
+        price: {max_drift: 3}
+    ```
+    """
 
     min_rows: int = Field(1, ge=0)
+    """The fewest rows that a day may have."""
     min_row_ratio: float | None = Field(0.6, ge=0, le=1)
+    """The fewest rows that a day may have, as a share of the usual number.
+
+    The usual number allows for the day of the week. Raise this limit if a partly delivered day must not pass.
+    """
     max_row_ratio: float | None = Field(3, ge=1)
+    """The most rows that a day may have, as a multiple of the usual number."""
     max_label_ratio: float | None = Field(2, ge=1)
+    """The factor by which a label's mean, or the share of rows that have the label, may be higher or lower than usual.
+
+    For a label from `outcomes:`, which is not known yet, the number of outcome events per row is compared instead.
+    """
     features: dict[str, FeatureLimits] = Field({})
+    """Different limits for single features, labels or ZCH tables, by name.
+
+    Calendar and point-in-time features change over time by design, so they are compared with earlier days only if they
+    are named here.
+    """
 
     def limit(self, feature: str, key: str) -> float | None:
         """Returns the feature's own limit `key`, if it states one, and otherwise the general one."""

@@ -40,11 +40,18 @@ class DenseModel(nn.Module):
     """
 
     class Config(Section):
+        """The keys of `model:` that every built-in model type takes."""
+
         embedding_dim: EmbeddingDim = 16
+        """The width of the vectors in every embedding table. It must be a multiple of 4."""
         hidden: Sizes = (64, 32)
+        """The layer widths of the model's main MLP."""
         activation: Activation = "relu"
+        """The activation function of the MLPs."""
         norm: Literal["none", "batch", "layer"] = "none"
+        """The normalization before each activation."""
         dropout: float = Field(0, ge=0, lt=1)
+        """The dropout probability after each activation."""
 
     has_first_order_weights: ClassVar[bool] = False
     """Whether an id has a linear weight for each output. Storing these after its vector saves a second lookup."""

@@ -21,9 +21,15 @@ class CustomModel(DenseModel):
     """The model for `type: file.py:Class`. Options other than `embedding_dim` go to that class's constructor."""
 
     class Config(Section):
+        """Your own `torch.nn.Module`, in a file beside the pipeline file.
+
+        Keys of `model:` that recmill does not know are passed to the class's constructor.
+        """
+
         model_config = ConfigDict(extra="allow")
 
         embedding_dim: EmbeddingDim = 16
+        """The width of the vectors in every embedding table. It must be a multiple of 4."""
 
     def __init__(self, config: Section, inputs: ModelInputs, spec: ModelSpec) -> None:
         super().__init__(config, inputs)

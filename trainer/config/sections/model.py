@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from features.operators.base import Feature
 from features.runtime.errors import did_you_mean
@@ -13,16 +14,42 @@ from trainer.families.registry import MODEL_CLASSES, family_of
 
 
 class Encoder(TypedSection):
-    """How a sequence's steps are turned into one vector, or a few."""
+    """A sequence encoder, which turns the steps of a sequence feature into one vector or a few.
+
+    Write the type alone (`encoder: din`), or a mapping with `type` and that type's keys. The model receives vectors for
+    the sequence's id features and numbers for its numeric features. An encoded sequence is padded to its `length`, so
+    the length sets the cost.
+    """
 
     type: str
+    """The kind of encoder.
+
+    - `pooling`: the mean, sum or maximum of the steps.
+    - `dot`: attention, by the softmax of each step's dot product with the query.
+    - `din`: attention, by an MLP of the step, the query and their product (Zhou et al., 2018).
+    - `multi_window_din`: the same attention, with a separate vector for each window of steps.
+    - `self_attention`: one layer of attention among the steps, with position embeddings, and then their mean.
+    - `capsules`: a vector for each of the user's interests, by MIND's dynamic routing (Li et al., 2019).
+    - `steps`: every step unchanged, with zeros for padding.
+    """
     combiner: Literal["mean", "sum", "max"] = "mean"
+    """For `pooling`: how the steps are combined."""
     hidden: tuple[PositiveInt, ...] = (32,)
+    """For `din` and `multi_window_din`: the layer widths of the attention MLP."""
     softmax: bool = False
+    """For `din` and `multi_window_din`: whether the weights are normalized by a softmax. The paper's are not."""
     windows: tuple[PositiveInt, ...] = ()
+    """For `multi_window_din`: the number of steps in each window, from the newest step back.
+
+    Any remaining steps form one more window. If it is empty, the windows end at a tenth, a half and all of the
+    sequence's length.
+    """
     heads: PositiveInt = 2
+    """For `self_attention`: the number of attention heads."""
     interests: PositiveInt = 4
+    """For `capsules`: the number of interest vectors. A sequence of n steps fills about log2(n) of them."""
     iterations: PositiveInt = 3
+    """For `capsules`: the number of routing iterations."""
 
     keys_by_type = {  # noqa: RUF012
         "pooling": ("combiner",),
@@ -41,10 +68,29 @@ class Encoder(TypedSection):
 
 
 class SequenceEncoderSpec(Encoder):
-    """An entry of `model.sequences`: an encoder, the features that it reads, and its query."""
+    """An entry of `model.sequences`: an encoder, the features that it reads, and its attention query.
+
+    ```yaml
+    model:
+      type: dcn_v2
+      sequences:
+        clicks: {type: multi_window_din, windows: [5, 15]}
+        basket: {type: dot, features: [basket_item, basket_price], query: [item]}
+    ```
+    """
 
     features: Names | None = Field(None, min_length=1)
+    """Sequence features of equal length, which are concatenated step by step.
+
+    If unset, the entry's name selects them. It may be the name of a feature, of a history with several inputs, or of a
+    `sequence.group`.
+    """
     query: Names | None = None
+    """For `dot`, `din` and `multi_window_din`: the row's features that each step is compared with.
+
+    If unset, they are the row's id features that share an embedding table with the sequence, such as `item` for a
+    history of items. If there are none, they are all of the row's id features.
+    """
 
     common_keys = ("features", "query")
 
@@ -56,52 +102,108 @@ class SequenceEncoderSpec(Encoder):
 
 
 class NumberEmbedding(TypedSection):
-    """How numeric features are turned into vectors, like ids. Without `features`, it embeds all the rest."""
+    """An entry of `model.number_embeddings`, which turns numeric features into vectors.
+
+    The model then treats those features like the embeddings of ids, so they take part in dot products. Write the type
+    alone, or a mapping with `type` and that type's keys.
+    """
 
     type: str
+    """The kind of embedding.
+
+    - `autodis`: a vector for each number, as a soft choice among learned buckets (Guo et al., 2021).
+    - `mlp`: one vector for the whole feature, computed by an MLP.
+    """
     features: Names | None = Field(None, min_length=1)
+    """The numeric features to embed. If unset, all those that no other entry names."""
     buckets: int = Field(16, ge=2)
+    """For `autodis`: the number of learned buckets for each number."""
     temperature: float = Field(1, gt=0)
+    """For `autodis`: the temperature of the softmax over buckets. A lower one makes the choice harder."""
     skip: float = Field(1, ge=0)
-    """The weight of AutoDis's skip connection."""
+    """For `autodis`: the weight of the skip connection in the layers that choose the buckets."""
     hidden: tuple[PositiveInt, ...] = (16,)
+    """For `mlp`: the widths of the hidden layers."""
 
     keys_by_type = {"autodis": ("buckets", "temperature", "skip"), "mlp": ("hidden",)}  # noqa: RUF012
     common_keys = ("features",)
 
 
 class Selection(Section):
-    """`model.selection`: learns a gate for each feature, with this penalty for keeping one."""
+    """Feature selection by variational dropout (Chang et al., 2017).
+
+    In training, each feature is dropped at random, and the model learns each feature's probability of being kept,
+    starting from 0.9. Scoring multiplies each feature by its probability.
+    """
 
     penalty: float = Field(0.01, gt=0)
+    """The loss gains this number times the mean keep probability. A higher penalty drops more features."""
 
 
 class InputEncoderSpec(Section):
     """The keys that any model takes, for the `InputEncoder` in front of it."""
 
     groups: dict[str, Annotated[Names, Field(min_length=1)]] = Field({})
+    """Named lists of features or sequences, for models whose parts read different features.
+
+    Each model type says which group names it reads. A group that you do not give has all features, unless the type says
+    otherwise. A name that the type does not read is an error.
+    """
     encoder: Encoder | None = None
+    """The encoder of every sequence feature that `sequences` does not name.
+
+    Histories of the same events are encoded together. If unset, sequences are pooled like any multi-valued feature,
+    except that the model types `din`, `mind` and `tdm` have default encoders.
+    """
     sequences: dict[str, SequenceEncoderSpec] = Field({})
+    """Encoders for particular sequence features, by the name of the sequence."""
     number_embeddings: Annotated[
         list[NumberEmbedding], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
     ] = Field([])
+    """Turns numeric features into embeddings. Give one entry or a list of them."""
     selection: Annotated[
         Selection | None, BeforeValidator(lambda value: {} if value is True else None if value is False else value)
     ] = None
+    """Set it to `true`, or to a mapping with `penalty`, to rank the features by their usefulness during training."""
 
 
 class ModelSpec(InputEncoderSpec):
-    """The `model:` section. Keys that are not named here are the model's own options."""
+    """The `model:` section chooses the model and what it predicts.
+
+    Beside the keys here, each model type has keys such as `embedding_dim` and `hidden`, which go in the same section.
+    After a change to the model's structure, train with `--restart` or `--init-from`.
+
+    ```yaml
+    model: {type: deepfm, embedding_dim: 16, hidden: [128, 64]}
+    ```
+    """
 
     model_config = ConfigDict(extra="allow")
 
     type: str
-    code: str | None = Field(None, repr=False)
+    """A built-in model type, such as `deepfm`, or your own `torch.nn.Module` as `file.py:Class`."""
+    code: SkipJsonSchema[str | None] = Field(None, repr=False)
     """For a user's model class, the source text of its file. recmill fills it in."""
     label: str | None = None
+    """The label to train on, if the pipeline has several and the model is to predict just one.
+
+    If neither this nor `tasks` is set, a multi-task type trains on every label except those named in
+    `train.sample_weight` and `metrics.target`. Any other type needs exactly one such label.
+    """
     loss: Loss = Loss()
+    """The loss of every task that does not set one. Retrieval models do not take this key."""
     tasks: TaskSpecs = Field({})
+    """What the model predicts: a list of labels, or a mapping from each task's name to its settings.
+
+    Any ranking model can have several tasks. The first is the main task: plain metric names such as `auc`, and the
+    column `score`, refer to it. Give either this or `label`. Retrieval models do not take this key.
+    """
     task_weights: Literal["fixed", "pareto"] = "fixed"
+    """How the tasks' losses are weighted.
+
+    `fixed` uses each task's `weight`. `pareto` divides the sum of the weights anew at every step, so that as far as
+    possible the step makes no task worse (Lin et al., 2019). That costs one more backward pass for each task.
+    """
 
     @model_validator(mode="before")
     @classmethod

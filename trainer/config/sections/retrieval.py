@@ -13,15 +13,22 @@ CANDIDATES = 100
 
 
 class HardNegatives(FileLayout):
-    """A user's table of hard negatives. Its path alone may stand for the whole section."""
+    """A table of hard negatives: items to contrast with the positives of a particular user or item.
+
+    The table has a column for the key and a column of item ids, with a row for each pair or a list in each cell. Ids
+    that are not in the catalogue are ignored. The path alone may stand for the whole section.
+    """
 
     path: PathOrUri
+    """The table's file or folder."""
     by: str | None = None
-    """The feature whose ids the table is keyed by. By default `retrieval.user`."""
+    """The id feature that the table is keyed by, such as the item. If unset, it is `retrieval.user`."""
     column: str | None = None
-    """The column of the negatives. By default the item's column, or `negative` if the table is keyed by item."""
+    """The column of negatives. If unset, it is the item's column, or `negative` if the table is keyed by item."""
     separator: str | None = Field(None, min_length=1)
+    """Splits a text cell into several item ids."""
     count: PositiveInt = 4
+    """The most hard negatives that one training row uses."""
 
     @model_validator(mode="before")
     @classmethod
@@ -30,14 +37,27 @@ class HardNegatives(FileLayout):
 
 
 class Negatives(Section):
-    """Where a batch's negatives come from. `popular` negatives are drawn in proportion to event count ** `power`."""
+    """The items that a retrieval model's positives are contrasted with in the sampled softmax.
+
+    All rows of a batch share one set of candidates, on all ranks. An item is in the set once, however often it is
+    drawn.
+    """
 
     in_batch: bool = True
+    """Whether the items of the batch's other rows are negatives. For `hstu` and `sasrec` the default is false."""
     uniform: int = Field(256, ge=0)
+    """How many items to draw uniformly from the catalogue for each batch."""
     popular: int = Field(0, ge=0)
+    """How many items to draw for each batch in proportion to their event count raised to `power`."""
     power: float = Field(0.75, ge=0, le=4)
+    """The exponent for `popular`. With 0 the draw is uniform, and with 1 it is proportional to the event count."""
     hard: HardNegatives | None = None
+    """A table of further negatives for particular users or items. `hstu` and `sasrec` do not take one."""
     log_q: bool = True
+    """Whether to apply the logQ correction, which subtracts the log of each item's sampling probability.
+
+    Without it, popular items are scored too low, because they are negatives more often.
+    """
 
     @model_validator(mode="after")
     def _check_has_source(self) -> Self:
@@ -47,14 +67,34 @@ class Negatives(Section):
 
 
 class IndexSpec(TypedSection):
-    """The FAISS index that an export is searched by. `links` and `effort` are HNSW's M and ef."""
+    """The FAISS index in which an exported model searches for items.
+
+    Write the type alone (`index: flat`), or a mapping with `type` and that type's keys. `recmill export` applies a
+    change without training. `tdm` searches its tree instead.
+    """
 
     type: str = "auto"
+    """The kind of index.
+
+    - `auto`: `flat` up to 50,000 items, and `hnsw` above that.
+    - `flat`: exact search.
+    - `hnsw`: approximate search in a graph.
+    - `ivf`: approximate search in inverted lists.
+    """
     links: int = Field(32, ge=4, le=512)
+    """For `hnsw`: the number of neighbours of each item in the graph (FAISS's `M`)."""
     effort: PositiveInt = 256
+    """For `hnsw`: how many candidates a search keeps (FAISS's `efSearch`). More is slower and more exact."""
     lists: PositiveInt | None = None
+    """For `ivf`: the number of inverted lists. If unset, it is 4 times the square root of the number of items."""
     probes: PositiveInt = 32
+    """For `ivf`: how many lists a search reads (FAISS's `nprobe`). More is slower and more exact."""
     min_recall: float | None = Field(None, ge=0, le=1)
+    """The export fails if the index finds less than this share of the exact top `k` items.
+
+    The share is measured on 500 holdout rows and reported as `export_index_recall`. Under 0.9 it gives a warning,
+    whether or not this key is set.
+    """
 
     keys_by_type = {"auto": (), "flat": (), "hnsw": ("links", "effort"), "ivf": ("lists", "probes")}  # noqa: RUF012
     common_keys = ("min_recall",)
@@ -67,20 +107,48 @@ class IndexSpec(TypedSection):
 
 
 class RetrievalSpec(Section):
-    """The `retrieval:` section."""
+    """The `retrieval:` section describes a retrieval model's user features, negatives, evaluation and index.
+
+    Retrieval models need it, together with `catalogue:`, which lists the item's features. A feature in neither section
+    is not used. Ranking models ignore this section.
+
+    ```yaml
+    catalogue: {item: item, features: [category]}
+    retrieval: {user: user, features: [device], k: 50}
+    model: {type: dssm}
+    ```
+    """
 
     user: str | None = None
+    """The user's id feature, which must have `zch` and one id in each row.
+
+    The user tower reads it, and evaluation groups rows by it. Give this, `features` or both.
+    """
     features: Names = Field([])
-    """The user's other features."""
+    """The other features of the user and of the request. None may depend on the row's item."""
     negatives: Negatives = Negatives()
+    """How negative items are sampled in training."""
     k: Annotated[list[PositiveInt], BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = (
         Field([10], min_length=1)
     )
+    """The list length for metrics such as `recall_at_10`: one number or several. The promotion gate uses the first."""
     exclude_seen: bool = False
+    """Whether to leave out the items that a user already has a positive row for. It needs `user`.
+
+    This applies to both evaluation and recommendations.
+    """
     max_queries: PositiveInt = 100_000
+    """Evaluation uses a fixed sample of at most this many queries. A query is one user of the holdout."""
     index: IndexSpec = IndexSpec()
+    """The nearest-neighbour index of the exported model."""
     ranker: str | None = None
+    """A ranking model that reorders the retrieved items.
+
+    Give the name of a registered model to use its champion, or a model URI, or the path of an exported model. If unset,
+    items are ordered by their retrieval score.
+    """
     candidates: PositiveInt = CANDIDATES
+    """How many items are retrieved for the ranker to reorder. A request for more items than this gets more."""
 
     @property
     def hard_by(self) -> str | None:

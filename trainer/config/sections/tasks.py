@@ -28,14 +28,46 @@ MetricName = Annotated[str, AfterValidator(_check_comparable)]
 
 
 class Loss(TypedSection):
-    """A `loss:` section. It has the keys of all losses, and each loss in `trainer.losses` takes some of them."""
+    """The loss of a ranking task. Write the type alone (`loss: focal`), or a mapping with `type` and its keys."""
 
     type: str = "binary_cross_entropy"
+    """The loss function.
+
+    - `binary_cross_entropy`: for a label of 0 or 1. The score is the probability of 1.
+    - `focal`: for a label of 0 or 1. It lowers the weight of rows that are already predicted well (Lin et al., 2017).
+      Scores lie between 0 and 1, but are not calibrated.
+    - `jrc`: for a label of 0 or 1. It adds to the cross-entropy a term that ranks the rows of a `session` (Sheng et
+      al., 2023). The score is a probability. Leave `train.shuffle` off, so that a session's rows share a batch.
+    - `listwise_softmax`: for a label of 0 or 1. Each positive row competes in a softmax with the other rows of its
+      `session` (Cao et al., 2007). Scores lie between 0 and 1. Shuffling is refused.
+    - `softmax_cross_entropy`: for a label from 0 to `classes` - 1. With two classes the score is the probability of 1.
+      With more it is a list of each class's probability.
+    - `l2`: the squared error, for a label that is any number. The score is the predicted number.
+    """
     label_smoothing: float = Field(0, ge=0, lt=1)
+    """For the two cross-entropy losses: the share of each label that is spread evenly over all classes.
+
+    Above 0, scores are pulled towards the middle and are not calibrated.
+    """
     classes: int = Field(2, ge=2, le=10_000)
+    """For `softmax_cross_entropy`: the number of classes."""
     gamma: float = Field(2, ge=0)
+    """For `focal`: the focusing exponent. With 0 the loss is the cross-entropy."""
     alpha: float | None = Field(None, ge=0, le=1)
+    """A weight whose meaning depends on the loss.
+
+    For `focal`, positive rows weigh `alpha` and negative rows 1 - `alpha`. If unset, both weigh 1.
+
+    For `jrc` and `listwise_softmax`, the cross-entropy weighs `alpha` and the ranking term 1 - `alpha`. If unset, it is
+    0.5. With 0, the scores of `listwise_softmax` only order rows, and the promotion gate may refuse the model for its
+    log loss.
+    """
     session: str | None = None
+    """For `jrc` and `listwise_softmax`: the id within which rows are ranked, such as a request or a user.
+
+    It is an id feature or a column of `source.keep`. If unset, it is `metrics.group_by`. Only rows in the same batch on
+    the same rank are compared, so a session's rows should be adjacent in the input.
+    """
 
     keys_by_type = {name: loss.option_names() for name, loss in _LOSSES.items()}  # noqa: RUF012
 
@@ -62,17 +94,42 @@ class Loss(TypedSection):
 
 
 class TaskSpec(Section):
-    """An entry of `model.tasks`. `label` defaults to the task's name."""
+    """An entry of `model.tasks`: one thing that the model predicts.
+
+    ```yaml
+    model:
+      type: mmoe
+      tasks:
+        click: {}
+        buy: {space: click, weight: 2}
+        watch: {loss: l2, weight: 0.2}
+    ```
+    """
 
     label: str | None = None
+    """The label that the task predicts. If unset, it is the label with the task's name."""
     loss: Loss | None = None
+    """The task's loss. If unset, it is `model.loss`."""
     weight: float = Field(1, ge=0)
+    """Multiplies the task's loss.
+
+    Each loss is a mean over all rows of the batch, so raise the weight of a task that only a few rows count for.
+    """
     min_weight: float | None = Field(None, ge=0)
-    """The lower bound of the task's Pareto weight."""
+    """The lowest weight that `task_weights: pareto` may give the task. If unset, it is half of `weight`."""
     space: str | None = None
-    """A label or column. Only the rows where its value is above 0 count for the task."""
+    """The task's sample space: a label, or a column of `source.keep`.
+
+    Only rows where it is above 0 count in the task's loss and metrics, so the score is conditional on it, as in the
+    probability of a purchase given a click. If unset, all rows count.
+    """
     sample_weight: str | None = None
+    """A label, a numeric feature or a column of `source.keep` that weights each row for this task.
+
+    It multiplies `train.sample_weight`.
+    """
     metrics: list[str] | None = None
+    """The metrics to report as `<metric>/<task>`, beside the task's main metric. If unset, all that apply."""
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

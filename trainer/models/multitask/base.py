@@ -16,6 +16,7 @@ class MultiTaskModel(DenseModel):
 
     class Config(DenseModel.Config):
         tower: Sizes = (32,)
+        """The layer widths of each task's tower."""
 
     def task_towers(self, width: int, inputs: ModelInputs) -> TaskTowers:
         """Makes an MLP for each task, from `width` values to that task's outputs."""
@@ -27,7 +28,9 @@ class DependentTasksModel(MultiTaskModel):
 
     class Config(MultiTaskModel.Config):
         experts: NonNegativeInt = 0
+        """The number of MMoE experts between the shared MLP and the towers. With 0 the towers read the shared MLP."""
         expert: Sizes = (32,)
+        """The layer widths of each expert."""
 
     flat_input_weights = ("deep.0.weight",)
 

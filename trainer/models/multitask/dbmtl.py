@@ -14,8 +14,23 @@ class DBMTL(DependentTasksModel):
     """A task with parents has a relation MLP, over its tower's vector and the parents' final vectors."""
 
     class Config(DependentTasksModel.Config):
+        """In deep Bayesian multi-target learning (Wang et al., 2019), a task also reads the tasks it depends on.
+
+        A shared MLP (`hidden`) feeds a tower for each task. A task that depends on others has a further MLP, over its
+        tower's output and theirs.
+
+        ```yaml
+        model: {type: dbmtl, tower: [32], relation_hidden: [32]}
+        ```
+        """
+
         relations: dict[str, Names] | None = None
+        """The earlier tasks that each task depends on, such as `{buy: [click]}`.
+
+        If unset, each task depends on all tasks before it.
+        """
         relation_hidden: Sizes = (32,)
+        """The layer widths of the MLP that combines a task with those it depends on."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

@@ -37,8 +37,23 @@ class DC2VR(DependentTasksModel):
     """A task with parents has an intervention, whose confounder is the mean of the parents' final vectors."""
 
     class Config(DependentTasksModel.Config):
+        """DC2VR is Alibaba's deconfounded conversion model. It follows TorchEasyRec's formula.
+
+        A shared MLP (`hidden`) feeds a tower for each task. The influence of earlier tasks is then removed from a later
+        task's vector, within a low-rank subspace.
+
+        ```yaml
+        model: {type: dc2vr, tower: [32], rank: 4}
+        ```
+        """
+
         interventions: dict[str, Names] | None = None
+        """The earlier tasks whose influence is removed from each task, such as `{buy: [click]}`.
+
+        If unset, they are all tasks before it.
+        """
         rank: PositiveInt = 4
+        """The dimension of the subspace. It may not exceed the width of a tower's last layer."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

@@ -12,7 +12,17 @@ class MMoE(MultiTaskModel):
     """Experts with the sizes `hidden`, then a gate and a tower for each task."""
 
     class Config(MultiTaskModel.Config):
+        """In the multi-gate mixture of experts (Ma et al., 2018), each task mixes the same experts by a separate gate.
+
+        Each expert is an MLP with the widths `hidden`. Each task then has a tower.
+
+        ```yaml
+        model: {type: mmoe, experts: 4, hidden: [128, 64], tower: [32]}
+        ```
+        """
+
         experts: PositiveInt = 4
+        """The number of experts."""
 
     flat_input_weights = ("mixture.experts.*.0.weight", "mixture.gates.*")
 

@@ -31,8 +31,23 @@ class PEPNet(DenseModel):
     """EPNet gates the inputs by the group `domain`. PPNet gates each layer of the towers by the group `prior`."""
 
     class Config(DenseModel.Config):
+        """PEPNet (Chang et al., 2023) uses gates to adapt a multi-task model to each domain, user and item.
+
+        The feature group `domain` scales the embeddings, and the group `prior` scales every layer of each task's tower.
+        By default `domain` has the id features whose tables have at most 100 rows, and `prior` has the other id
+        features. Neither default includes sequences, and a group that would be empty has all features.
+
+        ```yaml
+        model:
+          type: pepnet
+          groups: {domain: [device], prior: [user, item]}
+        ```
+        """
+
         hidden: Sizes = Field((64, 32), min_length=1)
+        """The layer widths of each task's tower."""
         gate_hidden: PositiveInt = 32
+        """The width of the hidden layer in each gate."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

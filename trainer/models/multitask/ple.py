@@ -43,10 +43,19 @@ class PLE(MultiTaskModel):
     """Extraction levels, and then a tower for each task."""
 
     class Config(MultiTaskModel.Config):
+        """Progressive layered extraction (Tang et al., 2020) has levels of shared and task-specific experts.
+
+        ```yaml
+        model: {type: ple, hidden: [128, 64], task_experts: 1, shared_experts: 2}
+        ```
+        """
+
         hidden: Sizes = Field((64, 32), min_length=1)
-        """Each size makes one level, whose experts are single layers of that width."""
+        """Each width makes one level, whose experts are single layers of that width."""
         task_experts: PositiveInt = 1
+        """The number of experts that each task has to itself in each level."""
         shared_experts: PositiveInt = 2
+        """The number of experts that all tasks share in each level."""
 
     flat_input_weights = ("levels.0.experts.*.*.0.weight", "levels.0.*gate*")
 

@@ -25,7 +25,15 @@ class DCN(DenseModel):
     """A cross network beside an MLP, with a linear head over both."""
 
     class Config(DenseModel.Config):
+        """The Deep & Cross Network (Wang et al., 2017) runs cross layers beside an MLP.
+
+        ```yaml
+        model: {type: dcn, cross_layers: 3, hidden: [128, 64]}
+        ```
+        """
+
         cross_layers: PositiveInt = 3
+        """The number of cross layers. Each raises the degree of the feature interactions by one."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

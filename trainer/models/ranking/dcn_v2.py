@@ -15,9 +15,19 @@ class DCNv2(DenseModel):
     """A cross network and an MLP, side by side or with the MLP on top."""
 
     class Config(DenseModel.Config):
+        """DCN V2 (Wang et al., 2021) is a Deep & Cross Network with a weight matrix in each cross layer.
+
+        ```yaml
+        model: {type: dcn_v2, cross_layers: 2, rank: 32, structure: stacked}
+        ```
+        """
+
         cross_layers: PositiveInt = 2
+        """The number of cross layers."""
         rank: PositiveInt | None = None
+        """The rank of each cross layer's matrix. If unset, the matrices have full rank."""
         structure: Literal["parallel", "stacked"] = "parallel"
+        """Whether the MLP runs beside the cross layers, or reads their output."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

@@ -17,10 +17,20 @@ class DeepFM(DenseModel):
     With one output and no groups, a fused kernel computes the linear part, the dot products and the MLP's input.
     """
 
+    class Config(DenseModel.Config):
+        """DeepFM (Guo et al., 2017) adds the outputs of a linear model, a factorization machine and an MLP.
+
+        They share the same embeddings, and read the feature groups `wide`, `fm` and `deep`. It is a good first model.
+
+        ```yaml
+        model: {type: deepfm, embedding_dim: 16, hidden: [128, 64]}
+        ```
+        """
+
     has_first_order_weights = True
     flat_input_weights = ("deep.0.weight",)
 
-    def __init__(self, config: DenseModel.Config, inputs: ModelInputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.dim = config.embedding_dim
         self.is_fused = inputs.outputs == 1 and not inputs.groups

@@ -16,7 +16,18 @@ class DLRM(DenseModel):
     """A bottom MLP over the dense features, the dot interaction, and a top MLP."""
 
     class Config(DenseModel.Config):
+        """DLRM (Naumov et al., 2019) applies an MLP to the dot products of all pairs of embeddings.
+
+        A bottom MLP turns the numeric features into one more vector. Unlike in the paper, the top MLP (`hidden`) also
+        reads the embeddings themselves.
+
+        ```yaml
+        model: {type: dlrm, dense_hidden: [64], hidden: [128, 64]}
+        ```
+        """
+
         dense_hidden: Sizes = (64,)
+        """The layer widths of the bottom MLP, which reads the numeric features."""
 
     pair_indices: Tensor
 

@@ -28,10 +28,24 @@ class MaskNet(DenseModel):
     """Mask blocks side by side or in series, and an MLP over their output."""
 
     class Config(DenseModel.Config):
+        """MaskNet (Wang et al., 2021) multiplies each block's input by a mask that it computes from the row.
+
+        An MLP (`hidden`) reads the blocks' output. The layer norm on the embeddings has an epsilon of 1, so that it
+        does not magnify the small vectors of rare ids.
+
+        ```yaml
+        model: {type: masknet, blocks: 3, block_dim: 64, structure: serial}
+        ```
+        """
+
         blocks: PositiveInt = 2
+        """The number of mask blocks."""
         block_dim: PositiveInt = 64
+        """The width of each block's output."""
         ratio: PositiveFloat = 1
+        """The width of a mask's hidden layer, as a multiple of the mask's width."""
         structure: Literal["parallel", "serial"] = "parallel"
+        """Whether the blocks run side by side, or each reads the output of the one before."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

@@ -11,7 +11,20 @@ class MultiTower(DenseModel):
     """Each of `model.groups` has a tower. Ungrouped features get a tower for each kind: ids, numbers and sequences."""
 
     class Config(DenseModel.Config):
+        """MultiTower, from Alibaba's EasyRec, has an MLP for each feature group and one (`hidden`) over them all.
+
+        The groups may have any names. Features that are in no group get up to three more towers: one for ids, one for
+        sequences and one for numbers.
+
+        ```yaml
+        model:
+          type: multi_tower
+          groups: {user: [user, device], item: [item, category, price]}
+        ```
+        """
+
         tower: Sizes = (64,)
+        """The layer widths of each group's MLP."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

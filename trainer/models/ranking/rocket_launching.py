@@ -11,9 +11,21 @@ class RocketLaunching(DenseModel):
     """Two MLPs over optional shared layers. Both learn from the labels, and the light MLP also from the booster."""
 
     class Config(DenseModel.Config):
+        """Rocket Launching (Zhou et al., 2018) trains a light MLP together with a larger booster that guides it.
+
+        Only the light MLP (`hidden`) is evaluated and served.
+
+        ```yaml
+        model: {type: rocket_launching, hidden: [32], booster: [256, 128, 64]}
+        ```
+        """
+
         shared: Sizes = ()
+        """The widths of the first layers, which both MLPs share."""
         booster: Sizes = (256, 128, 64)
+        """The layer widths of the booster."""
         hint: NonNegativeFloat = 0.01
+        """The weight of the hint loss, which is the squared distance between the two MLPs' logits."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

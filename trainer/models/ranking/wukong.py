@@ -38,12 +38,27 @@ class WuKong(DenseModel):
     """A bottom MLP that turns the dense features into one more vector, a stack of WuKong layers, and a top MLP."""
 
     class Config(DenseModel.Config):
+        """WuKong (Zhang et al., 2024) stacks layers of factorization machines, with an MLP (`hidden`) on top.
+
+        Its layer norms have an epsilon of 1, so that they do not magnify the small vectors of rare ids.
+
+        ```yaml
+        model: {type: wukong, layers: 3, fm_vectors: 4, linear_vectors: 12}
+        ```
+        """
+
         layers: PositiveInt = 2
+        """The number of layers. Each doubles the order of the feature interactions."""
         fm_vectors: PositiveInt = 4
+        """How many vectors each layer's factorization machine block outputs."""
         linear_vectors: PositiveInt = 12
+        """How many vectors each layer's linear compression block outputs."""
         rank: PositiveInt = 8
+        """The rank to which the matrix of pairwise dot products is compressed."""
         fm_hidden: Sizes = (64,)
+        """The layer widths of the MLP in each factorization machine block."""
         dense_hidden: Sizes = (64,)
+        """The layer widths of the MLP that turns the numeric features into one more vector."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

@@ -39,7 +39,17 @@ class XDeepFM(DenseModel):
     """The sum of a linear model, a CIN and an MLP, which read the groups `wide`, `cin` and `deep`."""
 
     class Config(DenseModel.Config):
+        """xDeepFM (Lian et al., 2018) adds a linear model, a compressed interaction network (CIN) and an MLP.
+
+        They read the feature groups `wide`, `cin` and `deep`.
+
+        ```yaml
+        model: {type: xdeepfm, cin: [16, 16], hidden: [128, 64]}
+        ```
+        """
+
         cin: Sizes = Field((16, 16), min_length=1)
+        """The number of feature maps in each layer of the CIN."""
 
     has_first_order_weights = True
 

@@ -46,8 +46,11 @@ class RetrievalModel(DenseModel):
 
     class Config(DenseModel.Config):
         embedding_dim: EmbeddingDim = 64
+        """The width of the vectors in every embedding table. It must be a multiple of 4."""
         hidden: Sizes = (128,)
+        """The layer widths of each tower's MLP. A tower is the sum of that MLP and a linear layer."""
         output_dim: PositiveInt | None = None
+        """The width of the user and item vectors. If unset, it is `embedding_dim`."""
 
         @property
         def dim(self) -> int:
@@ -105,7 +108,9 @@ class TwoTowerModel(RetrievalModel):
 
     class Config(RetrievalModel.Config):
         similarity: Literal["cosine", "dot"] = "cosine"
+        """How a user vector and an item vector are compared."""
         temperature: float = Field(0.15, gt=0)
+        """The similarities are divided by this number in the softmax loss."""
 
     def normalize_if_cosine(self, vectors: Tensor) -> Tensor:
         """Scales vectors [..., dim] to unit length, if the similarity is the cosine."""

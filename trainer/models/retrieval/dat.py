@@ -13,8 +13,24 @@ class DAT(TwoTowerModel):
     """Each tower also reads an augmented vector, which learns to mimic the other tower's output for positive pairs."""
 
     class Config(TwoTowerModel.Config):
+        """The Dual Augmented Two-tower model (Yu et al., 2021) gives each tower a hint of the other's output.
+
+        Each tower also reads an augmented vector, which is trained to mimic the other tower's output on positive pairs.
+        The feature groups `user_augment` and `item_augment` name the id features that have such vectors, by default the
+        first of each tower. The rows of every embedding table grow by `output_dim`. The paper's category alignment loss
+        is not implemented.
+
+        ```yaml
+        catalogue: {item: item, features: [category]}
+        retrieval: {user: user}
+        model: {type: dat, user_mimic: 0.5, item_mimic: 0.5}
+        ```
+        """
+
         user_mimic: float = Field(0.5, ge=0)
+        """The weight of the loss that pulls a user's augmented vector towards the item tower's output."""
         item_mimic: float = Field(0.5, ge=0)
+        """The weight of the loss that pulls an item's augmented vector towards the user tower's output."""
 
     @classmethod
     def extra_columns(cls, config: Config, output_count: int) -> int:

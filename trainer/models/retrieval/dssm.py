@@ -9,7 +9,20 @@ from trainer.models.retrieval.base import ContrastiveBatch, TwoTowerModel
 class DSSM(TwoTowerModel):
     """The plain two-tower model, trained with a sampled softmax."""
 
-    def __init__(self, config: TwoTowerModel.Config, inputs: ModelInputs) -> None:
+    class Config(TwoTowerModel.Config):
+        """DSSM (Huang et al., 2013) is the plain two-tower retrieval model, trained with a sampled softmax.
+
+        One tower computes a vector for the user and another a vector for the item. The feature groups `user` and `item`
+        can narrow what each tower reads. It is a good first retrieval model.
+
+        ```yaml
+        catalogue: {item: item, features: [category]}
+        retrieval: {user: user}
+        model: {type: dssm, embedding_dim: 32}
+        ```
+        """
+
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.user_tower = self.tower(self.user_group.width)
         self.item_tower = self.tower(self.item_group.width)

@@ -14,8 +14,22 @@ class MIND(TwoTowerModel):
     """Two towers, with a user vector for each interest. The routing is `CapsuleRouting`, in the input encoder."""
 
     class Config(TwoTowerModel.Config):
+        """MIND (Li et al., 2019) is a retrieval model with a vector for each of a user's interests.
+
+        An item's score is its best score over the interests. The interests are routed from a sequence of ids, which
+        `retrieval.features` must include. Its default encoder is `capsules`, whose keys set the number of interests.
+
+        ```yaml
+        features:
+          clicks: {type: history, input: item, by: user, where: click = 1, length: 20}
+        catalogue: {item: item, features: [category]}
+        retrieval: {user: user, features: [clicks]}
+        model: {type: mind, encoder: {type: capsules, interests: 4}}
+        ```
+        """
+
         sharpness: float = Field(20, ge=0)
-        """The label-aware attention's inverse temperature. A high value trains only the nearest interest."""
+        """The inverse temperature of the label-aware attention. A high value trains only the nearest interest."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

@@ -20,12 +20,32 @@ class TDM(RetrievalModel):
     """Scores items and tree nodes alike: each attends to the user's history, and an MLP corrects the dot product."""
 
     class Config(RetrievalModel.Config):
+        """The Tree-based Deep Model (Zhu et al., 2018) retrieves by a beam search down a tree of the items.
+
+        Its score is not limited to a dot product: each node or item attends to the user's history, if there is one, and
+        an MLP adds to the result. The loss is a sampled softmax on each level, where the paper has a binary loss.
+
+        ```yaml
+        features:
+          clicks: {type: history, input: item, by: user, where: click = 1, length: 20}
+        catalogue: {item: item, features: [category]}
+        retrieval: {user: user, features: [clicks]}
+        model: {type: tdm, depth: 5, beam: 16}
+        ```
+        """
+
         hidden: Sizes = ()
+        """The layer widths of each tower's MLP. If it is empty, the towers are linear."""
         scorer: Sizes = (32,)
+        """The layer widths of the MLP that scores a user with a node or an item."""
         depth: int = Field(8, ge=1, le=22)
+        """The depth of the binary tree. Choose it so that each of the 2^depth leaves has 10 to 100 items."""
         beam: PositiveInt = 32
+        """How many nodes the search keeps on each level. `recmill export` applies a change without training."""
         level_negatives: PositiveInt = 3
+        """How many negative nodes each training row is contrasted with on each level."""
         item_negatives: PositiveInt = 24
+        """How many of the batch's candidate items each training row is contrasted with."""
 
     max_scored_pairs = 2**16
     resumable_options = ("beam", "level_negatives", "item_negatives")

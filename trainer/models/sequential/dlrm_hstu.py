@@ -32,41 +32,76 @@ MAX_QUOTA_IDS = 1024
 
 
 class QuotaSpec(Section):
-    """A sequence keeps only the latest `events` for each id of the field `of`."""
+    """Limits how many events of each kind a sequence has, so that frequent actions do not crowd out rare ones."""
 
     of: str
+    """The timeline input that gives an event's kind, written `<timeline>_<input>`, such as `seen_action`.
+
+    It must be an id feature with at most 1,024 ids and no `zch`. Events without a value are left out.
+    """
     events: PositiveInt
+    """How many of the latest events to keep of each kind, from within the timeline's `length`."""
 
 
 class SemiLocalSpec(Section):
-    """Semi-local attention: a token sees only the last `window` positions, and the `first` tokens of its sequence."""
+    """ULTRA-HSTU's semi-local attention, in which a token attends only to nearby tokens and to the first few."""
 
     window: PositiveInt
+    """How many of the preceding positions a token attends to."""
     first: NonNegativeInt = 0
+    """How many tokens at the start of the sequence every token attends to. The context tokens are always included."""
 
 
 class TruncationSpec(Section):
-    """Attention truncation: once `after` layers have run, a sequence keeps only its latest `events` events."""
+    """ULTRA-HSTU's attention truncation, in which the later layers process only the latest events."""
 
     after: PositiveInt
+    """How many layers process the whole sequence. It must be less than `layers`."""
     events: NonNegativeInt
+    """How many of the latest events the remaining layers process, beside the context and the candidates."""
 
 
 class DLRMHSTU(DenseModel):
     """Multiplies the transducers' output for a candidate by an MLP of its features. An MLP head gives the logits."""
 
     class Config(StackConfig, DenseModel.Config):
+        """DLRM-HSTU (Zhai et al., 2024) ranks items by attending to a long timeline of the user's events.
+
+        It is the production form of HSTU and the model of MLPerf's DLRMv4, and takes one task or several. The feature
+        group `context` describes the user, and by default has the features computed only from the timelines' `by`
+        columns. The group `candidate` describes the row's item, and by default has all other features. `norm: batch`
+        and `activation: dice` are refused.
+
+        ```yaml
+        features:
+          seen: {type: timeline, input: [item, click], by: user, length: 100}
+        model: {type: dlrm_hstu, width: 64, layers: 2, heads: 2}
+        ```
+        """
+
         width: PositiveInt = 32
+        """The width of the tokens in the attention layers."""
         hidden: Sizes = (32,)
+        """The layer widths of the MLP over the candidate's features, and of the head."""
         token_hidden: Sizes = (32,)
+        """The layer widths of the MLPs that turn events and candidates into tokens."""
         activation: Activation = "silu"
+        """The activation function of the MLPs."""
         layer_dropout: float = Field(0.1, ge=0, lt=1)
+        """The dropout probability in each attention layer."""
         input_dropout: float = Field(0, ge=0, lt=1)
+        """The dropout probability on the tokens before the first layer."""
         longest: PositiveInt | None = None
-        """The maximum number of tokens in a sequence. The default is just enough for the timeline."""
+        """The maximum number of tokens in a sequence, which is also the constant that attention is divided by.
+
+        If unset, it is just enough for the context, the timeline's events and one candidate.
+        """
         quota: QuotaSpec | None = None
+        """Keeps only the latest events of each kind, as in `{of: seen_action, events: 50}`."""
         semi_local: SemiLocalSpec | None = None
+        """Restricts attention to a window, as in `{window: 64, first: 8}`."""
         truncation: TruncationSpec | None = None
+        """Drops the older events after some layers, as in `{after: 1, events: 64}`."""
 
         @model_validator(mode="after")
         def _check_options(self) -> Self:

@@ -16,7 +16,22 @@ from trainer.models.sequential.stack import run_layer
 class HSTU(NextItemModel):
     """A stack of HSTU layers, whose attention is biased by the time until the event that a token predicts."""
 
-    def __init__(self, config: NextItemModel.Config, inputs: ModelInputs) -> None:
+    class Config(NextItemModel.Config):
+        """HSTU (Zhai et al., 2024) retrieves a user's next item from a timeline of their events.
+
+        This is the form used in the paper's experiments on public data: causal attention, biased by position and time.
+        `retrieval.features` must name exactly one timeline. `train.batch_size` counts sequences, and defaults to 128.
+
+        ```yaml
+        features:
+          seen: {type: timeline, input: item, by: user, where: click = 1, length: 100}
+        catalogue: {item: item}
+        retrieval: {user: user, features: [seen]}
+        model: {type: hstu, layers: 2, heads: 2}
+        ```
+        """
+
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         head_dim = config.head_dim_for(config.dim)
         self.layers = nn.ModuleList(

@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 from pydantic import Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from torch import Tensor, nn
 
 from trainer.batch.timelines.sequences import TimelineSequencer
@@ -41,10 +42,17 @@ class NextItemModel(TwoTowerModel):
 
     class Config(StackConfig, TwoTowerModel.Config):
         embedding_dim: int = Field(64, gt=0, le=1024)
+        """The width of the embeddings, of the tokens, and of the user and item vectors."""
         hidden: Sizes = ()
-        output_dim: None = None
+        """The layer widths of the tower for the user's features other than the timeline.
+
+        If it is empty, the tower is linear.
+        """
+        output_dim: SkipJsonSchema[None] = None
         dropout: float = Field(0.2, ge=0, lt=1)
+        """The dropout probability on the input tokens, in the attention layers and in the tower."""
         temperature: float = Field(0.05, gt=0)
+        """The similarities are divided by this number in the softmax loss."""
 
         @model_validator(mode="after")
         def _check_heads(self) -> Self:

@@ -94,7 +94,23 @@ class SASRecBlock(nn.Module):
 class SASRec(NextItemModel):
     """A stack of causal transformer blocks."""
 
-    def __init__(self, config: NextItemModel.Config, inputs: ModelInputs) -> None:
+    class Config(NextItemModel.Config):
+        """SASRec (Kang and McAuley, 2018) retrieves a user's next item with a causal transformer.
+
+        It has the same inputs and loss as `hstu`, and is its usual baseline. It uses the order of events but not their
+        times. `retrieval.features` must name exactly one timeline. `train.batch_size` counts sequences, and defaults to
+        128.
+
+        ```yaml
+        features:
+          seen: {type: timeline, input: item, by: user, where: click = 1, length: 100}
+        catalogue: {item: item}
+        retrieval: {user: user, features: [seen]}
+        model: {type: sasrec, layers: 2, heads: 2}
+        ```
+        """
+
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         head_dim = config.head_dim_for(config.dim)
         self.layers = nn.ModuleList(

@@ -15,10 +15,22 @@ class StackConfig(Section):
     """The options that all sequential models share."""
 
     layers: PositiveInt = 2
+    """The number of attention layers."""
     heads: PositiveInt = 1
+    """The number of attention heads in each layer."""
     head_dim: int | None = Field(None, gt=0, le=256)
+    """The width of each head. If unset, it is the width of a token divided by `heads`."""
     stochastic_length: float | None = Field(None, gt=1, le=2)
+    """The exponent alpha of Stochastic Length, which shortens long histories at random to speed up training.
+
+    With N the maximum length, a history of n events stays whole with probability N^alpha / n^2, and otherwise keeps its
+    latest N^(alpha/2) events. If unset, no history is shortened. It may change between jobs.
+    """
     recompute: bool = False
+    """Whether to use activation checkpointing, which saves memory by running each layer again for its gradient.
+
+    It may change between jobs.
+    """
 
     def head_dim_for(self, width: int) -> int:
         """Returns `head_dim`, or else `width / heads`. Raises `ValueError` if that is fractional or over 256."""

@@ -12,17 +12,30 @@ from features.runtime.sections import Names, Section
 
 
 class CatalogueSpec(Section):
-    """The `catalogue:` section. `catalogue: item_id` is short for `catalogue: {item: item_id}`."""
+    """The items that a retrieval model can recommend, and the features that describe them.
+
+    Items come from the events and from the item table, which is the first side table that is joined on the item's
+    column alone. `catalogue: item` is short for `catalogue: {item: item}`.
+
+    ```yaml
+    catalogue: {item: item, features: [category, tags], days: 30}
+    ```
+    """
 
     item: str
-    """The feature that identifies an item."""
+    """The feature that identifies an item. It must be an `id` feature with `zch`, and have one id in each row."""
     features: Names = Field([])
-    """The item's other features."""
+    """The item's other features. Their inputs come from side tables, from the item's latest event or from point-in-time
+    state. They cannot read the event's time.
+    """
     items: Literal["all", "events", "table"] = "all"
-    """Where the items come from: the events, the item's side table, or both."""
+    """Which items can be recommended: those that occur in the `events`, those in the item `table`, or `all` of both."""
     days: int | None = Field(None, gt=0)
+    """How many days of events count, both for the catalogue and for the items that a user has seen. If unset, all days
+    in the store count. Days that are excluded from training never count.
+    """
     parts: int = Field(1, gt=0, le=100_000)
-    """The number of parts that the items are split into, one for each Spark task."""
+    """How many Spark tasks share the counting of a day's items."""
 
     @model_validator(mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidatorFunctionWrapHandler, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from features.config.feature_parsing import parse_feature, parse_features
 from features.config.spec_diff import OUTCOME_PREFIX
@@ -29,9 +30,12 @@ class FeatureGraph(Section):
     """Features by name, and the dependencies between them. `FeatureSet` adds the checks that make them usable."""
 
     features: dict[str, Annotated[SerializeAsAny[Feature], BeforeValidator(parse_feature)]] = Field(min_length=1)
+    """The model's inputs: each feature's name, with its `type` and that type's keys. A name consists of letters, digits
+    and single underscores, and must differ from the names of labels and of `source.keep` columns.
+    """
     labels: dict[str, str] = Field({})
     """Each label's expression. Point-in-time features may read the labels of earlier events."""
-    unused: list[str] = Field([])
+    unused: SkipJsonSchema[list[str]] = Field([])
     """Features that the store has, but that this model needs only as inputs of others or as owners of their table."""
 
     @field_validator("features", mode="wrap")

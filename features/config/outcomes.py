@@ -23,22 +23,39 @@ def outcome_key_column(name: str) -> str:
 
 
 class OutcomeSpec(KeyedTableSpec):
-    """One entry of `outcomes:`, such as a table of purchases."""
+    """A table of later events, such as purchases, that becomes a label.
+
+    Each outcome is attributed to a source row that has the same `key` and happened at most `window` before it. A row's
+    label is 1 if it got an outcome and 0 if not. The label is null until the window has closed.
+
+    ```yaml
+    outcomes:
+      buy: {path: "orders/{dt}.csv", time: paid_at, key: [user, item], window: 7d}
+    ```
+    """
 
     time: str
+    """The column with the time at which the outcome happened."""
     time_format: TimeFormat | None = None
+    """How the times are written: `s`, `ms`, `us`, `ns` or a strptime pattern. If unset, it is detected."""
     arrived: str | None = None
-    """The column that says when an outcome was logged, if that can be later than its `time`."""
+    """The column with the time at which the outcome was logged, if that can be later than its `time`."""
     window: Duration
-    """How long after a row an outcome is still attributed to it."""
+    """How long after a row an outcome can still be attributed to it, in `s`, `m`, `h` or `d`, such as `30m` or `7d`.
+    Together with `grace`, it can be at most `366d`.
+    """
     grace: Duration = "0s"
-    """How much longer to wait for outcomes that are logged late."""
+    """How much longer than `window` to wait for outcomes that happened in the window but are logged late."""
     touch: Literal["last", "first"] = "last"
-    """If several rows have the outcome's key, whether the last or the first of them gets the outcome."""
+    """Which row gets the outcome if several rows match it: last-touch or first-touch attribution."""
     where: str | None = None
+    """A condition that selects the outcomes to use, in the subset of Spark SQL that features use."""
     value: str | None = None
+    """A numeric column, such as an order's amount. The label is then its sum over the row's outcomes, or 0 if none."""
     unique: Names = Field([])
+    """The column or columns that identify an outcome. Later rows with the same id are dropped as duplicates."""
     parts: int = Field(4, gt=0, le=100_000)
+    """How many Spark tasks share the attribution of a day's outcomes. Raise it if a task runs out of memory."""
 
     @model_validator(mode="after")
     def _check_window_and_filter(self) -> Self:

@@ -1,4 +1,4 @@
-"""`DataPipeline`: the data sections of the pipeline file, checked as a whole. docs/pipeline.md describes each key."""
+"""`DataPipeline`: the data sections of the pipeline file, checked as a whole."""
 
 import re
 from datetime import date
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ByteSize, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import PydanticKnownError
 
 from features.config.catalogue import CatalogueSpec
@@ -33,12 +34,20 @@ MULTI_TASK_TYPES = ("shared_bottom", "mmoe", "ple", "dbmtl", "dc2vr", "pepnet", 
 
 
 class ReadySpec(Section):
-    """The `ready:` section: how to tell that a day's raw data is complete. `ready: NAME` is short for the marker."""
+    """How to tell that all of a day's input files have arrived. A day is not built until they have.
+
+    `ready: _SUCCESS` is short for `ready: {marker: _SUCCESS}`.
+    """
 
     marker: str | None = Field(None, pattern=r"^[^/]+$")
-    """The name of a file, such as _SUCCESS, that is written to a folder last."""
+    """The name of a file, such as `_SUCCESS`, that your logging writes to a folder last. Every day's or hour's folder
+    must have it: the source's, each outcome's, and that of the snapshot that a join uses. The name can contain `{dt}`
+    and `{hour}`, for files that share a folder. If unset, a day only needs to have files.
+    """
     gaps: Names = Field([])
-    """Hours, or days, for which a table has nothing and never will."""
+    """Hours (`2025-03-01T04`) or days (`2025-03-01`) for which a table has no files and never will, so that nothing
+    waits for them.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -55,50 +64,101 @@ class ReadySpec(Section):
 
 
 class FitSpec(Section):
-    """The `fit:` section: the days on which vocabularies, quantiles and normalizers are fitted."""
+    """The days from which vocabularies, quantiles and normalizers are computed ("fitted").
+
+    If this section is absent, they are the days of the first run that lie entirely before the holdout. The fitted
+    values are then saved in the store and reused until you run with `--refit`.
+    """
 
     start: Day | None = None
+    """The first day to fit on."""
     end: Day | None = None
+    """The last day to fit on, inclusive."""
 
 
 class JobSpec(Section):
-    """The `job:` section: how many days the Spark job builds in one pass, and the memory for ZCH maps."""
+    """Settings of the Spark job that builds the features. They do not affect the features' values."""
 
     chunk_days: int | None = Field(None, gt=0)
+    """How many days are built and committed together. After a failure, the job continues from the last committed day.
+    If unset, a chunk is 30 days or an eighth of the range, whichever is longer; with `{dt}` in the source's path, it is
+    adjusted to hold 0.5 to 64 GiB of input.
+    """
     map_memory: ByteSize = ByteSize(2 * 2**30)
+    """How much memory each executor may use for ZCH maps, in bytes or as text such as `500MB`. A map takes 8 bytes for
+    each table row. Maps that do not fit are looked up with a shuffle, which gives the same result.
+    """
 
 
 class RetentionSpec(Section):
-    """The `retention:` section: how many of the newest days, days' maps, checkpoints and model versions to keep."""
+    """How much history `recmill gc` keeps. Whatever these keys say, it keeps what training and rollback still need.
+
+    ```yaml
+    retention: {days: 90, map_days: 14, checkpoints: 5, versions: 10}
+    ```
+    """
 
     days: int | None = Field(None, gt=0)
+    """How many of the newest days keep their partitions, rejected rows, side tables and point-in-time state. If unset,
+    all do.
+    """
     map_days: int | None = Field(None, gt=0)
+    """How many of the newest days keep their ZCH maps. If unset, it is the same as `days`. An older day is trained on,
+    and rebuilt, with the oldest remaining map, so ids that were evicted before that map are out of vocabulary.
+    """
     checkpoints: int | None = Field(None, gt=0)
+    """How many of this pipeline's newest checkpoints to keep, in addition to those of `train.checkpoint.keep_best`. If
+    unset, all are kept.
+    """
     versions: int | None = Field(None, gt=0)
+    """How many of the newest model versions to keep in MLflow, with their files. Their runs are never deleted. If
+    unset, all are kept.
+    """
 
 
 class DataPipeline(FeatureSet):
     """The data sections of the pipeline file: the source, the labels and features, and their store."""
 
     name: str
+    """The pipeline's name, of letters, digits, `_`, `.` and `-`. It names the MLflow experiment, the registered model
+    and the folder of the checkpoints.
+    """
     store: PathOrUri = Field("store", validate_default=True)
+    """The folder in which recmill keeps the daily partitions, ZCH maps and checkpoints: a local path, or a URI that
+    pyarrow or fsspec can open. A store holds the days of one source, so a pipeline with a different source and a
+    different name or file cannot write to it.
+    """
     source: SourceSpec
+    """The event log, and the side tables to join to it."""
     ready: ReadySpec = ReadySpec()
+    """How to tell that all of a day's input files have arrived."""
     unique: Names = Field([])
+    """The column or columns that identify an event, for logs that can deliver an event twice. Of the rows that have the
+    same id, only the first is kept. Rows without an id are all kept.
+    """
     outcomes: dict[str, OutcomeSpec] = Field({})
+    """Labels that arrive later in other tables, such as purchases, by name."""
     labels: dict[str, str] = Field({}, validate_default=True)
-    """Each label's expression. An outcome is a label too, with `OutcomeSpec.label_definition` for its expression."""
+    """What the model predicts: each label's name, with a Spark SQL expression over the row's columns, such as `click:
+    clicked = 1`. A pipeline needs at least one label or outcome.
+
+    The default loss needs 0 and 1, or false and true. A null label is an error unless the model has tasks.
+    """
     catalogue: CatalogueSpec | None = None
+    """The items that a retrieval model can recommend, and the features that describe them."""
     fit: FitSpec = FitSpec()
+    """The days from which vocabularies, quantiles and normalizers are computed."""
     job: JobSpec = JobSpec()
+    """Settings of the Spark job that builds the features."""
     retention: RetentionSpec = RetentionSpec()
-    holdout: str = "1d"
+    """How many days, checkpoints and model versions `recmill gc` keeps."""
+    holdout: SkipJsonSchema[str] = "1d"
     """A copy of `train.holdout`, since by default fitting leaves those days out."""
-    null_labels: bool = False
+    null_labels: SkipJsonSchema[bool] = False
     """Whether the model has tasks, for which a null label only means that the row does not count."""
-    built_by: str | None = None
+    built_by: SkipJsonSchema[str | None] = None
     """With `features_from`, the name of the pipeline that builds the days."""
-    file: Path | None = None
+    file: SkipJsonSchema[Path | None] = None
     """The pipeline file. With `features_from`, it is the upstream pipeline's file."""
 
     @classmethod
@@ -148,6 +208,7 @@ class DataPipeline(FeatureSet):
     @model_validator(mode="before")
     @classmethod
     def _add_outcomes_to_labels(cls, sections: Any, info: ValidationInfo) -> Any:
+        """An outcome is a label too, with `OutcomeSpec.label_definition` for its expression."""
         if not _has_mappings(sections, "outcomes"):
             return sections
         labels = sections.get("labels") or {}

@@ -1,7 +1,4 @@
-"""The `source:` section of a pipeline file: where events and side tables are, and which rows to take.
-
-docs/pipeline.md describes each key.
-"""
+"""The `source:` section of a pipeline file: where events and side tables are, and which rows to take."""
 
 from datetime import date
 from typing import Any, Self
@@ -20,8 +17,17 @@ class InputTableSpec(FileLayout):
     """A table to read: files at `path`, a catalog `table`, or another Spark data source with its `options`."""
 
     path: PathOrUri | None = None
+    """A file, folder, glob or URI. A relative path starts at the folder of the pipeline file.
+
+    `{dt}` in the path matches a day, written `2025-03-01` or `20250301`. `{hour}` matches an hour from 0 to 23; it
+    needs `{dt}` too, and cannot be used in a join.
+    """
     table: str | None = None
+    """The name of a table in Spark's catalog, to read instead of `path`."""
     options: dict[str, str | int | float | bool] | None = None
+    """Options for Spark's reader. With this key, even as `{}`, Spark reads the data instead of recmill, so `format` can
+    be any Spark data source. It is slower, because the rows are copied once, and `path` cannot contain `{dt}`.
+    """
 
     @model_validator(mode="after")
     def _check_location_and_format(self) -> Self:
@@ -71,7 +77,10 @@ class KeyedTableSpec(InputTableSpec):
     """A table whose rows are matched to events by a key."""
 
     key: dict[str, str] = Field(min_length=1)
-    """Maps each key column of the events to the column of this table that it must equal."""
+    """The columns by which this table's rows are matched to events: one name, a list of names, or `{event_column:
+    table_column}` if the names differ. Values are compared as text, so 7 matches `"7"` but not `"007"`. A missing value
+    matches nothing.
+    """
 
     @field_validator("key", mode="before")
     @classmethod
@@ -81,11 +90,24 @@ class KeyedTableSpec(InputTableSpec):
 
 
 class JoinSpec(KeyedTableSpec):
-    """An entry of `source.joins`: a side table that is left-joined to the events."""
+    """A side table, such as a table of users or items, that is left-joined to the events.
+
+    Each key must occur only once in the table. The key may be a column that an earlier join added. If `path` contains
+    `{dt}`, the table is a series of daily snapshots, and each day is joined with the newest snapshot dated before it.
+
+    ```yaml
+    source:
+      joins:
+        - {path: items.csv, key: item}
+    ```
+    """
 
     prefix: str = ""
+    """Text to put before the side table's column names. Use it if they clash with other columns."""
     since: Day | None = None
-    """The first day whose events are joined."""
+    """The first day on which the table is joined. Use it to add a join without rebuilding the days that are already
+    built. Such a join must be listed after the joins that begin earlier.
+    """
 
     @model_validator(mode="after")
     def _refuse_hourly_path(self) -> Self:
@@ -95,12 +117,18 @@ class JoinSpec(KeyedTableSpec):
 
 
 class SampleSpec(Section):
-    """`source.sample`: keeps all rows of a `share` of the ids in the column `by`, and a share of the negatives."""
+    """Uses only part of the data: all rows of some users, or a fraction of the negative examples."""
 
     by: str | None = None
+    """The column whose ids are sampled, usually the user id. Rows without an id are dropped. It needs `share`."""
     share: float = Field(1, gt=0, le=1)
+    """The fraction of the ids in `by` whose rows are kept. The same ids are chosen on every day, and a larger share
+    includes the ids of a smaller one.
+    """
     negatives: float = Field(1, gt=0, le=1)
-    """The share of negative rows to keep. The trainer drops the others, so counts and evaluation have every row."""
+    """The fraction of the first task's negative examples to train on. They are weighted so that scores stay calibrated.
+    This sets `train.negative_rate`: the store keeps every row, and evaluation uses them all.
+    """
 
     @model_validator(mode="after")
     def _require_column_with_share(self) -> Self:
@@ -116,26 +144,59 @@ class SampleSpec(Section):
 
 
 class SourceSpec(InputTableSpec):
-    """The `source:` section: the table of events, and how its rows are read and filtered."""
+    """The event log: where it is, how to read it, and which rows to use. Each row becomes one training example.
+
+    If `path` contains `{dt}`, a row belongs to the day in its file's path. Otherwise it belongs to the day of its
+    `time`. With neither, the whole source is the day given by `--date`.
+
+    ```yaml
+    source:
+      path: events/{dt}.csv
+      time: ts
+      where: device != 'tablet'
+    ```
+    """
 
     time: str | None = None
+    """The column with each event's time: an epoch number, ISO 8601 text, a timestamp or a date."""
     time_format: TimeFormat | None = None
+    """How `time` is written: `s`, `ms`, `us` or `ns` for an epoch number, or a strptime pattern such as `%d/%m/%Y
+    %H:%M`. If unset, it is detected from the values, and an ambiguous value is an error.
+    """
     timezone: TimeZone = "UTC"
+    """The time zone in which days begin and end, such as `Europe/Berlin`. Times without an offset are read in it too.
+    """
     where: str | None = None
+    """A Spark SQL condition. Only the rows for which it is true are used. It can read joined columns, but not features.
+    """
     samples: str | None = None
-    """The name of a stub feature. Only rows where it is over 0 are stored, but all rows count as events."""
+    """The name of a feature with `stub_type: true` that selects the training examples. Only rows where it is true, or
+    above 0, are stored. Unlike with `where`, the other rows still count as events for point-in-time features, fitted
+    values and the catalogue.
+    """
     sample: SampleSpec | None = None
+    """Uses only a fraction of the users, or of the negative examples."""
     keep: Names = Field([])
-    """Raw columns to store beside the features."""
+    """Raw columns to copy into the stored partitions, next to the features. Columns of CSV and JSON files stay text."""
     normalize_ids: Names = Field([])
-    """Columns whose ids are trimmed, lose a float's `.0` and take Unicode's NFC. Lists printed as text are parsed."""
+    """Id columns in which different spellings mean the same id. Surrounding spaces, a trailing `.0` and thousands
+    separators are removed, Unicode is normalized to NFC, and a printed list such as `[1, 2]` is split into its items.
+    Without this or `exact_ids`, such spellings are an error.
+    """
     exact_ids: Names = Field([])
-    """Columns whose text is taken as the id unchanged, even if it looks damaged."""
+    """Id columns in which every distinct text is a different id, such as search queries. Their spellings are not
+    checked.
+    """
     joins: list[JoinSpec] = Field([])
+    """Side tables to left-join to the events, in order."""
     max_rejects: float = Field(0, ge=0, lt=1)
-    """The share of a day's rows that may be bad, and go to the store's rejects instead of failing the job."""
+    """The fraction of a day's rows that may be unreadable before the job fails. Such rows are skipped, and are written
+    with the reason to `rejects/` in the store.
+    """
     gaps: frozenset[Day] = frozenset()
-    """Days that are known to have no events."""
+    """Days that have no data and never will, such as `[2025-03-04, 2025-04-01..2025-04-07]`. They are skipped, even if
+    they have files. Any other missing `{dt}` folder is an error.
+    """
 
     @model_validator(mode="after")
     def _ids_are_read_one_way(self) -> Self:

@@ -1,6 +1,8 @@
 """The base class of every feature type: its inputs, a computation over them, and an encoding.
 
 A type implements `compute`. Sequences, defaults, normalizers and the encoding are applied around that, alike for all.
+Its class variables and properties tell other code what it does. Its docstrings, and its fields', are written for users:
+the manual's reference is generated from them, and a test runs each type's YAML example.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, ValidationInfo, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from features.columns.column import MAX_CELL_VALUES, Column
 from features.columns.ragged import Ragged, is_list, to_mask
@@ -25,14 +28,27 @@ FeatureEntry = dict[str, Any]
 
 
 class SequenceSpec(Section):
-    """The `sequence:` key. It makes a feature's inputs, and so its values, sequences of steps."""
+    """Reads a feature's input as a sequence of steps, such as a logged list of recently viewed items.
+
+    The input is a list or delimited text, and the feature is computed for each step. An empty step keeps its position
+    and takes the `default`. An empty sequence has no steps.
+
+    ```yaml
+    features:
+      item: {type: id, zch: {size: 65536}}
+      recent_items: {type: id, sequence: {length: 20, group: recent}, embedding_name: item}
+      recent_seconds: {type: raw, sequence: {length: 20, group: recent}, normalizer: log1p}
+    ```
+    """
 
     delimiter: str = Field(";", min_length=1)
+    """The text between two steps."""
     length: int = Field(50, gt=0, le=MAX_CELL_VALUES)
+    """The most steps to keep. A longer sequence keeps its first steps, so log the newest step first."""
     fields: Names | None = None
-    """The inputs that are sequences, by default all of them. Any other input is repeated at every step."""
+    """The inputs that are sequences. If unset, all are. Any other input has the same value at every step."""
     group: str | None = None
-    """A name for sequences that belong together, and so must have the same length in each row."""
+    """A name for sequences that describe the same steps. They must have the same length in each row."""
 
     def steps(self, column: Column) -> Ragged:
         """Splits each row into its steps. An empty step keeps its place, and an empty sequence has no steps."""
@@ -47,18 +63,37 @@ class SequenceSpec(Section):
 
 
 class Feature(Encoding):
-    """One entry of `features:`. Its class variables and properties tell other code what its type does."""
+    """One input of the model.
+
+    A feature computes values from its inputs as its `type` says, and gives them to the model either as ids, which are
+    looked up in an embedding table, or as dense numbers.
+    """
 
     type: str
+    """The feature type, which decides how values are computed from the inputs."""
     input: Names = Field([])
+    """The columns or other features to read. If unset, it is the column with the feature's name. If a feature reads the
+    column of the same name, that name means the column; write `feature:NAME` for the feature.
+    """
     sequence: SequenceSpec | None = None
+    """Reads the inputs as sequences, and computes the feature for each step."""
     stub_type: bool = False
-    """Whether the feature only feeds other features, so that it is not stored and no model sees it."""
+    """Makes this an intermediate feature: other features can read it, but it is not stored and the model does not see
+    it.
+    """
     embedding_name: str | None = None
+    """The name of a feature whose embedding table this one shares. It then maps ids to rows in the same way, so it
+    needs no `zch` or vocabulary.
+    """
     pooling: Literal["sum", "mean"] | None = None
+    """How the embeddings of a row's several ids are combined. If unset, it is `sum`, or `mean` for a sequence. If the
+    model has an encoder for the sequence, this combines the ids within each step.
+    """
     since: Day | None = None
-    """The first day that has the feature. On earlier days it reads as missing."""
-    stepped: bool = False
+    """The first day that has the feature. Use it to add a feature without rebuilding the days that are already built.
+    On earlier days, training reads the feature as missing.
+    """
+    stepped: SkipJsonSchema[bool] = False
     """Whether the model reads each step of this sequence unpooled. The trainer fills this in, and exports carry it."""
 
     internal_keys = ("loaded", "fitted", "stepped")

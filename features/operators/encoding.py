@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from features.columns.column import Column, blame_parent_rows
 from features.columns.hashing import KeyIndex, hash_texts
@@ -29,10 +30,12 @@ NUMBER_OPTIONS = ("value_dim", "normalizer", "boundaries", "quantiles")
 
 
 class VocabSpec(Section):
-    """The `vocab:` key: a vocabulary of the most frequent values, which is fitted from the data."""
+    """A vocabulary of the most frequent values. It is fitted once from the data, and then stays fixed."""
 
     size: int = Field(gt=0, le=1_000_000)
+    """The most values to keep. The table has two more rows: one for `default` and one for all other values."""
     min_count: int = Field(1, gt=0)
+    """How many times a value must occur in the days that are fitted on to be kept."""
 
 
 class FittedValues(Section):
@@ -47,28 +50,58 @@ class Encoding(Section):
     """The options of a feature that say how its values are read, and what a model gets for them."""
 
     separator: str | None = Field(None, min_length=1)
+    """The text between several values in one cell, such as `|` in `sale|eco`. If unset, it is the control character
+    U+001D. A list column needs no separator.
+    """
     default: StrictStr | StrictBool | StrictInt | StrictFloat | list[float] | None = ""
-    """The value that replaces a missing one. Empty text means no id, or the number 0."""
+    """The value to use when the input is missing (null, NaN or empty text). If unset, a missing id gives no embedding
+    lookup and a missing number is 0. A numeric default is used as written, without the normalizer. With `boundaries` or
+    `quantiles`, `null` makes a missing value give no id.
+    """
 
     zch: ZchSpec | None = None
+    """Gives every id a separate embedding row, by zero-collision hashing. Use it for ids that come and go, such as
+    users and items.
+
+    A feature of ids needs exactly one of `zch`, `hash_bucket_size`, `num_buckets`, `vocab_list`, `vocab_dict`,
+    `vocab_file` and `vocab`.
+    """
     hash_bucket_size: int | None = Field(None, gt=0, lt=2**63)
+    """Hashes ids into a table with this many rows. Different ids can collide in one row."""
     num_buckets: int | None = Field(None, gt=0, lt=2**53)
+    """Uses each id as its row number, in a table with this many rows. An id that is not a whole number from 0 to
+    `num_buckets - 1` is an error.
+    """
     vocab_list: list[str] | None = Field(None, min_length=1)
+    """A fixed vocabulary. Its values get the rows from 2 upwards, in order. Row 0 is for `default`, and row 1 for all
+    other values.
+    """
     vocab_dict: dict[str, int] | None = Field(None, min_length=1)
+    """A fixed vocabulary with the row of each value, such as `{phone: 2, tablet: 2, desktop: 3}`. Rows start at 2, as
+    in `vocab_list`.
+    """
     vocab_file: PathOrUri | None = None
+    """A UTF-8 file with one value on each line, used like `vocab_list`. Editing it changes the feature."""
     vocab: VocabSpec | None = None
+    """A vocabulary of the most frequent values, fitted from the data."""
     need_discrete: bool = False
-    """Marks a stub's values as ids. A stub needs this since it has none of the options above."""
+    """With `stub_type`, treats the values as ids instead of numbers."""
 
     value_dim: int = Field(1, gt=0, le=100_000)
+    """How many numbers each row has. Set it for a vector, such as a pretrained embedding."""
     normalizer: Normalizer | None = None
+    """Rescales the numbers. It is applied before `boundaries` and `quantiles`."""
     boundaries: list[float] | None = Field(None, min_length=1)
+    """Increasing thresholds that put the number into a bucket, which is then embedded like an id. The bucket is the
+    count of boundaries that are less than or equal to the number.
+    """
     quantiles: int | None = Field(None, ge=2, le=10_000)
+    """Like `boundaries`, but the thresholds are fitted to give up to this many buckets of equal frequency."""
 
     # recmill fills these in, and exports carry them.
-    loaded: dict[str, str] = Field({}, repr=False)
+    loaded: SkipJsonSchema[dict[str, str]] = Field({}, repr=False)
     """For each option that names a file, the file's content."""
-    fitted: FittedValues | None = Field(None, repr=False)
+    fitted: SkipJsonSchema[FittedValues | None] = Field(None, repr=False)
 
     output_kind: ClassVar[Literal["ids", "numbers", "either"]] = "either"
     """The kind of values that the feature's type gives. With "either", the options above decide."""

@@ -22,16 +22,31 @@ _METHOD_PARAMETERS = {
 
 
 class Normalizer(Section):
-    """The `normalizer:` key of a feature. `normalizer: zscore` is short for `normalizer: {method: zscore}`."""
+    """Rescales a number before the model sees it. `normalizer: zscore` is short for `normalizer: {method: zscore}`."""
 
     method: Literal["log10", "log1p", "zscore", "minmax", "expression"]
+    """The formula to apply to a value x.
+
+    - `log1p`: `ln(1 + x)`, and `-ln(1 - x)` for a negative x.
+    - `log10`: `log10(x)` if x is above `threshold`, and otherwise `floor`.
+    - `zscore`: `(x - mean) / std`.
+    - `minmax`: `(x - min) / (max - min)`.
+    - `expression`: the value of `expr`.
+    """
     threshold: float = Field(1e-10, ge=0)
+    """For `log10`, the value at or below which the result is `floor`."""
     floor: float = -10.0
+    """For `log10`, the result for values at or below `threshold`."""
     mean: float | None = None
+    """For `zscore`, the mean. If both `mean` and `std` are unset, they are fitted from the data."""
     std: float | None = Field(None, gt=0)
+    """For `zscore`, the standard deviation."""
     min: float | None = None
+    """For `minmax`, the value that becomes 0. If both `min` and `max` are unset, they are fitted from the data."""
     max: float | None = None
+    """For `minmax`, the value that becomes 1."""
     expr: str | None = None
+    """For `expression`, an SQL expression of `x`, such as `sqrt(x)`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -2,6 +2,8 @@
 
 An id that has a row is its owner, and one that asks for a row is a newcomer. The eviction policy gives both a
 strength. In a full bucket, a newcomer evicts only an owner that is strictly weaker.
+
+The methods of `ZchSpec` take arrays of `update.ID_RECORD`.
 """
 
 from collections.abc import Callable
@@ -51,21 +53,59 @@ class DayContext:
 
 
 class ZchSpec(Section):
-    """The `zch:` key of a feature. Its methods take arrays of `update.ID_RECORD`."""
+    """Zero-collision hashing (ZCH): every id gets an embedding row that it shares with no other id.
+
+    The feature job updates the map from ids to rows each day. It admits new ids and, when the table is full, evicts old
+    ones. Ids without a row use an out-of-vocabulary (OOV) row. These keys can change from one day to the next without a
+    rebuild.
+
+    ```yaml
+    features:
+      item: {type: id, zch: {size: 65536, min_count: 2, ttl: 30d}}
+    ```
+    """
 
     size: int = Field(ge=2, le=2**40)
+    """The number of rows in the embedding table, rounded up to a multiple of `buckets`. Ids fill at most `max_load` of
+    them, so allow about 1.25 rows for each id that should be remembered.
+    """
     buckets: int | None = Field(None, gt=0)
+    """The number of equal ranges of rows that the table is split into. An id always belongs to the same bucket, and
+    each bucket has one OOV row. Tables are sharded by bucket. If unset, there is one bucket for each 65,536 rows, up to
+    1,024 buckets.
+    """
     max_load: float = Field(0.8, gt=0, le=1)
+    """The fraction of a bucket's rows that ids may fill."""
 
     min_count: int = Field(1, gt=0)
+    """How many times an id must occur, over any number of days, before it gets a row."""
     min_mean_multiple: float = Field(0, ge=0)
+    """To get a row, an id must also occur on one day at least this many times as often as the table's average id on
+    that day.
+    """
     admit_probability: float = Field(1, gt=0, le=1)
+    """The probability that one occurrence of a new id admits it, so that frequent ids get a row sooner."""
     seed: int = Field(0, ge=0, lt=2**63)
+    """The seed of the random draws for `admit_probability`."""
 
     evict: Literal["lru", "lfu", "distance_lfu", "ttl"] = "lru"
+    """Which id loses its row when a new id needs one in a full bucket.
+
+    - `lru`: the id that was seen least recently. An id that was seen on the current day is never evicted.
+    - `lfu`: the id with the lowest count, where counts decay by `half_life`.
+    - `distance_lfu`: the id with the lowest `count / (1 + days since it was seen) ^ decay_exponent`.
+    - `ttl`: none. Rows become free only through the key `ttl`.
+
+    With `lfu` and `distance_lfu`, the new id gets the row only if its count is strictly higher than that score.
+    """
     half_life: WholeDays | None = "7d"
+    """For `evict: lfu`, the age at which an occurrence counts half, in whole days. `null` switches decay off."""
     decay_exponent: float = Field(1, gt=0, le=10)
+    """For `evict: distance_lfu`, the exponent of the id's age. A higher value evicts idle ids sooner."""
     ttl: WholeDays | None = None
+    """The time to live, in whole days, such as `30d`. With any `evict` policy, an id that has not occurred for this
+    long loses its row and its count. If unset, ids do not expire.
+    """
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:

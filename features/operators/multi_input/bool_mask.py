@@ -10,7 +10,15 @@ from features.operators.base import Feature
 
 
 class BoolMaskFeature(Feature):
-    """Filters its first input by its second, a mask with the same length in each row."""
+    """Keeps the values of the first input at the positions where the second input, a mask, is true.
+
+    Both inputs must have the same length in each row. For example, `sale|eco|gift` and `1|0|1` give `sale` and `gift`.
+
+    ```yaml
+    features:
+      shown_tags: {type: bool_mask, input: [tags, tag_is_shown], separator: "|", hash_bucket_size: 1000}
+    ```
+    """
 
     type_name = "bool_mask"
     arity = (2, 2)

@@ -16,7 +16,16 @@ MAX_COMBINATIONS = 100_000
 
 
 class ComboFeature(Feature):
-    """One id for each combination of its inputs' ids."""
+    """A feature cross: one id for each combination of the ids of 2 to 16 inputs.
+
+    In a vocabulary, write a combination with `_` between its parts, as in `phone_books`. A row can have up to 100,000
+    combinations.
+
+    ```yaml
+    features:
+      user_category: {type: combo, input: [user, category], zch: {size: 65536}}
+    ```
+    """
 
     type_name = "combo"
     output_kind = "ids"

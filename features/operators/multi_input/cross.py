@@ -12,9 +12,19 @@ from features.operators.base import Feature
 
 
 class CrossFeature(Feature):
-    """Hashes each row's numbers to one id below `num_buckets`. The id is missing if any of the numbers is."""
+    """Hashes 2 to 16 whole numbers into one id, as MLPerf's DLRMv4 does. For other crosses, use `combo`.
+
+    The id is the XXH64 hash, with seed 0, of the numbers as little-endian int64s, modulo `num_buckets`. It is missing
+    if any of the numbers is.
+
+    ```yaml
+    features:
+      user_position: {type: cross, input: [user, position], num_buckets: 1000}
+    ```
+    """
 
     num_buckets: int = Field(gt=0, lt=2**53)
+    """The number of rows in the embedding table."""
 
     type_name = "cross"
     output_kind = "ids"

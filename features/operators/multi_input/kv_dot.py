@@ -11,7 +11,16 @@ from features.operators.rowwise import find_in_rows, reduce_rows
 
 
 class KvDotFeature(Feature):
-    """The dot product of its two inputs, which are maps. If either map is empty, the result is missing."""
+    """The dot product of two maps from keys to weights: the sum of the products over the keys that both have.
+
+    A key without a weight has the weight 1. The result is missing if either map is empty. For example,
+    `tea:0.7|jam:0.3` and `tea:2|mug:1` give 1.4.
+
+    ```yaml
+    features:
+      topic_match: {type: kv_dot, input: [interests, topics], separator: "|"}
+    ```
+    """
 
     type_name = "kv_dot"
     arity = (2, 2)

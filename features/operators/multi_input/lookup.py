@@ -19,9 +19,19 @@ def look_up(maps: Column, keys: Ragged, separator: str | None, key_separator: st
 
 
 class LookupFeature(Feature):
-    """Looks up its second input, the keys, in its first, a map."""
+    """Looks up keys, the second input, in a map, the first input. Keys that the map lacks are skipped.
+
+    The values are combined into a number, or a vector of `value_dim` numbers. With `zch`, a vocabulary or the like,
+    they are ids instead. For example, the map `tea:0.7|jam:0.3` and the key `tea` give 0.7.
+
+    ```yaml
+    features:
+      category_interest: {type: lookup, input: [interests, category], separator: "|"}
+    ```
+    """
 
     combiner: Combiner = "sum"
+    """How the numbers of several keys are reduced to one. It is not used for ids."""
 
     type_name = "lookup"
     arity = (2, 2)

@@ -12,7 +12,15 @@ from features.operators.multi_input.lookup import look_up
 
 
 class MatchFeature(Feature):
-    """Takes three inputs: a map of maps, the outer key and the inner key."""
+    """Looks up a value in a map of maps. The inputs are the map, the outer key and the inner key.
+
+    As text, such a map is written `tea^phone:1,tablet:2|jam^phone:3`. With the keys `tea` and `tablet`, it gives 2.
+
+    ```yaml
+    features:
+      past_views: {type: match, input: [views_by_category_and_device, category, device], boundaries: [1, 3]}
+    ```
+    """
 
     type_name = "match"
     arity = (3, 3)

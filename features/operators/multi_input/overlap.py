@@ -14,9 +14,25 @@ from features.runtime.compiled import compiled
 
 
 class OverlapFeature(Feature):
-    """Compares its two inputs, the query's terms and the title's, by `method`."""
+    """How well the terms of a query, the first input, match those of a title, the second input.
+
+    The result is missing if either input is.
+
+    ```yaml
+    features:
+      query_match: {type: overlap, input: [query, title], separator: " ", method: query_common_ratio}
+    ```
+    """
 
     method: Literal["query_common_ratio", "title_common_ratio", "is_contain", "is_equal", "index_of"]
+    """What to measure.
+
+    - `query_common_ratio`: the fraction of the query's terms that are in the title.
+    - `title_common_ratio`: the fraction of the title's terms that are in the query.
+    - `is_contain`: 1 if the title has all of the query's terms in the same order, and otherwise 0.
+    - `is_equal`: 1 if both have exactly the same terms in the same order, and otherwise 0.
+    - `index_of`: the first position, from 0, at which the title has the query's terms side by side, or -1.
+    """
 
     type_name = "overlap"
     arity = (2, 2)

@@ -1,4 +1,8 @@
-"""The base class of point-in-time features, which aggregate the earlier events of a row's key."""
+"""The base class of point-in-time features, which aggregate the earlier events of a row's key.
+
+A subclass says what to keep of each event, how to aggregate a range of events, and how to compact old events.
+Events are a table of `key`, `time` in microseconds, and the columns of `event_payload`, sorted by key and time.
+"""
 
 from collections.abc import Sequence
 from datetime import date
@@ -20,22 +24,32 @@ MIN_INT64 = np.iinfo(np.int64).min
 
 
 class PointInTimeFeature(Feature):
-    """A feature that aggregates the earlier events that have the same `by` key as the row.
+    """A feature that is computed from the earlier events that have the same `by` key as the row.
 
-    A subclass says what to keep of each event, how to aggregate a range of events, and how to compact old events.
-    Events are a table of `key`, `time` in microseconds, and the columns of `event_payload`, sorted by key and time.
+    It never sees the row itself or a later event, so its `input` and `where` can read a label without leaking it.
     """
 
     by: Names = Field(min_length=1)
+    """The column or columns to group events by, such as the user id. A row without this key gets a missing value."""
     of: str | None = None
-    """The name of an outcome whose events the feature reads instead of the source's."""
+    """The name of an outcome whose events the feature reads instead of the source's. `by`, `input` and `where` then
+    name columns of that table; its key columns go by the names that the source has for them.
+    """
     where: str | None = None
+    """A condition that selects the events to use, such as `click = 1`, in the subset of Spark SQL that features use."""
     refresh: Literal["daily", "event"] = "daily"
-    """Whether a row sees only the events of earlier days, or every event up to its own time."""
+    """How fresh the value is in serving. Training computes it in the same way.
+
+    - `daily`: a row sees only the events of earlier days. The model carries these values, so a request needs only the
+      `by` key.
+    - `event`: a row sees every event before its time. Every request must then supply the value.
+    """
     ties: Literal["exclude", "source_order"] = "exclude"
-    """Whether a row also sees events at exactly its own time, if they come before it in the source."""
+    """With `refresh: event`, what to do with events that have exactly the row's time: `exclude` them, or with
+    `source_order` use those that come before the row in the source.
+    """
     parts: int = Field(4, gt=0, le=100_000)
-    """The number of parts that the keys are split into, one for each Spark task."""
+    """How many Spark tasks share the keys. A task holds its keys' state and one day of their events in memory."""
 
     varies_with_time = True
     days_between_snapshots: ClassVar[int | None] = None

@@ -18,9 +18,21 @@ def field_feature_name(history: str, input_name: object) -> str:
 
 
 class HistoryFeature(PointInTimeFeature):
-    """A sequence with one step for each of the key's last `length` events."""
+    """A sequence of the values in a key's latest events, oldest first, such as the items that a user last clicked.
+
+    If the input is a feature, the history shares that feature's embedding table, and does not add to its ZCH counts.
+    Several inputs make one aligned feature each, named `<name>_<input>`. If an event can have several values, the
+    history needs a `separator`.
+
+    ```yaml
+    features:
+      item: {type: id, zch: {size: 65536}}
+      clicked_items: {type: history, input: item, by: user, where: click = 1, length: 20}
+    ```
+    """
 
     length: int = Field(50, gt=0, le=MAX_CELL_VALUES)
+    """How many of the latest events to keep."""
 
     type_name = "history"
     newest_last = True

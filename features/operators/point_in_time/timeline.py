@@ -1,6 +1,7 @@
 """`timeline`: a history whose events are stored once. A row holds only a pointer to the events that it sees.
 
 One entry of the pipeline file expands to a feature for each input, plus a feature without input for the events' times.
+Each of those is a `TimelineFeature`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from features.columns.column import MAX_CELL_VALUES, Column
 from features.columns.ragged import Ragged, to_mask
@@ -53,15 +55,31 @@ class Timeline:
 
 
 class TimelineFeature(HistoryFeature):
-    """One field of a timeline, or the events' times if it has no `input`. `expand` makes these; users write none."""
+    """A long history with the events' times, for the models `hstu`, `sasrec` and `dlrm_hstu`. Other models ignore it.
+
+    A `history` is copied into every row. A timeline's events are stored once and each row points to them, so storage
+    does not depend on `length`.
+
+    `input` is required, and lists what each event has: features, which can be stubs, or labels and columns, which are
+    read as numbers. Ids share their feature's embedding table. The only other keys that a timeline takes are `by`,
+    `where`, `length`, `refresh`, `ties` and `parts`.
+
+    ```yaml
+    features:
+      item: {type: id, zch: {size: 65536}}
+      activity: {type: timeline, input: [item, click], by: user, length: 1000}
+    ```
+    """
 
     length: int = Field(200, gt=0, le=MAX_CELL_VALUES)
-    timeline: str
+    """How many of the latest events a row sees."""
+    timeline: SkipJsonSchema[str]
     """The name of the `timeline` entry that this feature was expanded from."""
-    timezone: TimeZone = "UTC"
-    time_format: TimeFormat | None = None
+    timezone: SkipJsonSchema[TimeZone] = "UTC"
+    """A copy of `source.timezone`."""
+    time_format: SkipJsonSchema[TimeFormat | None] = None
     """The format of event times that a request supplies. They are read in `timezone`."""
-    lanes: int = 1
+    lanes: SkipJsonSchema[int] = 1
     """The model family's `event_slots`, which the trainer sets and exports store under this name.
 
     All slots of a lookup have equally many bags, so spreading the events over several slots saves padding the rows.

@@ -26,6 +26,9 @@ class WindowFeature(PointInTimeFeature):
     """A windowed aggregate. Each event has a `count` and a `sum`, so that compaction can merge several into one."""
 
     window: str | None = Field(None, pattern=r"^[1-9]\d{0,4}[smhd]$")
+    """How far back to look, in `s`, `m`, `h` or `d`, such as `6h` or `7d`. If unset, all earlier events count. The
+    window ends at the start of the row's day, or with `refresh: event` at the row's time.
+    """
 
     output_kind = "numbers"
 
@@ -65,7 +68,13 @@ class WindowFeature(PointInTimeFeature):
 
 
 class CountFeature(WindowFeature):
-    """The number of events."""
+    """The number of a key's earlier events. It takes no `input`.
+
+    ```yaml
+    features:
+      user_views: {type: count, by: user, window: 7d, normalizer: log1p}
+    ```
+    """
 
     type_name = "count"
     arity = (0, 0)
@@ -75,7 +84,13 @@ class CountFeature(WindowFeature):
 
 
 class SumFeature(WindowFeature):
-    """The sum of the events' `input`."""
+    """The sum of `input` over a key's earlier events. The input can be a column, a feature, a label or an outcome.
+
+    ```yaml
+    features:
+      user_clicks: {type: sum, input: click, by: user, window: 30d, normalizer: log1p}
+    ```
+    """
 
     type_name = "sum"
     accepts_outcome_input = True
@@ -85,10 +100,21 @@ class SumFeature(WindowFeature):
 
 
 class RateFeature(WindowFeature):
-    """The smoothed mean of the events' `input`, as if `smoothing` more events had had the value `prior`."""
+    """The smoothed mean of `input` over a key's earlier events, such as an item's click-through rate.
+
+    It is `(sum + smoothing * prior) / (count + smoothing)`, and is missing if the divisor is 0. If the input is an
+    outcome, the sum is over the outcomes and the count is over the source's events.
+
+    ```yaml
+    features:
+      item_ctr: {type: rate, input: click, by: item, window: 7d, smoothing: 20, prior: 0.1}
+    ```
+    """
 
     prior: float = 0
+    """The rate to assume for a key without events, such as the overall click-through rate. It needs `smoothing`."""
     smoothing: float = Field(0, ge=0)
+    """How many events the `prior` is worth. A higher value keeps rare keys closer to the prior."""
 
     type_name = "rate"
     accepts_outcome_input = True

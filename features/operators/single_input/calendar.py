@@ -31,11 +31,26 @@ _PARTS = {
 
 
 class CalendarFeature(Feature):
-    """One `part` of a time, on the clock of `timezone`."""
+    """A part of a time, such as its hour or weekday, as an id. If `input` is unset, it reads the event's time.
+
+    The table gets one row for each possible value, so the feature needs no `zch` or vocabulary.
+
+    ```yaml
+    features:
+      hour: {type: calendar, part: hour}
+    ```
+    """
 
     part: Literal["minute", "hour", "weekday", "weekend", "day", "week", "month", "quarter"]
+    """The part of the time to use, counted from 0. Monday is `weekday` 0, `weekend` is 1 on Saturday and Sunday, `day`
+    is the day of the month, and `week` is the ISO week.
+    """
     timezone: TimeZone = "UTC"
+    """The time zone in which the part is taken. If unset, `source.timezone` is used."""
     time_format: TimeFormat | None = None
+    """How the input is written, as for `source.time_format`. If unset, the event's time is read as the source says, and
+    the format of any other column is detected.
+    """
 
     type_name = "calendar"
     output_kind = "ids"

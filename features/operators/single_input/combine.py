@@ -12,11 +12,18 @@ from features.operators.rowwise import Combiner, reduce_rows
 
 
 class CombineFeature(Feature):
-    """Reduces a row's numbers to one. The result is missing if the row has no numbers."""
+    """Reduces a row's several numbers to one. The result is missing if the row has none.
+
+    ```yaml
+    features:
+      tag_score: {type: combine, input: tags, separator: "|", value_map: {sale: 2, eco: 1}, combiner: max}
+    ```
+    """
 
     combiner: Combiner = "sum"
+    """How the numbers are reduced to one."""
     value_map: dict[str, float] | None = Field(None, min_length=1)
-    """For an input of words, the number that each stands for. Other words are left out."""
+    """For an input of words, the number that each word stands for. Other words are ignored."""
 
     type_name = "combine"
 

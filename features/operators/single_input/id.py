@@ -8,10 +8,20 @@ from features.operators.base import Feature
 
 
 class IdFeature(Feature):
-    """An id column, or with `separator` or a list, several ids a row."""
+    """A categorical value, such as a user id or a country, that is looked up in an embedding table.
+
+    A row can have several ids, as a list or as text with a `separator`.
+
+    ```yaml
+    features:
+      user: {type: id, zch: {size: 65536}}
+      tags: {type: id, separator: "|", hash_bucket_size: 1000}
+      interests: {type: id, separator: "|", weighted: true, vocab: {size: 1000}}  # tea:0.7|jam:0.3
+    ```
+    """
 
     weighted: bool = False
-    """Whether the ids have weights, written as `id:weight` or given as a map."""
+    """Gives each id a weight for pooling. The input is a map, or values written `id:weight`; a missing weight is 1."""
 
     type_name = "id"
     output_kind = "ids"

@@ -30,11 +30,22 @@ def _load_tokenizer(tokenizer_json: str) -> Any:
 
 
 class TokenizeFeature(Feature):
-    """The first `max_length` token ids, without special tokens."""
+    """The token ids of a text, from a Hugging Face tokenizer, without special tokens.
+
+    The table gets one row for each token of the tokenizer. This type needs recmill's `text` extra.
+
+    ```yaml
+    features:
+      title_tokens: {type: tokenize, input: title, tokenizer: tokenizer.json}
+    ```
+    """
 
     tokenizer: str
-    """A tokenizer.json, or a model's name on the Hugging Face Hub."""
+    """The path of a `tokenizer.json`, or the name of a model on the Hugging Face Hub. The tokenizer is saved with the
+    model, and editing it changes the feature.
+    """
     max_length: int = Field(512, gt=0, le=MAX_CELL_VALUES)
+    """The most tokens to keep, from the start of the text."""
 
     type_name = "tokenize"
     output_kind = "ids"

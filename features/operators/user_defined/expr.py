@@ -14,9 +14,20 @@ from features.sql.expression import Expression
 
 
 class ExprFeature(Feature):
-    """The value of `expr`, as a number or an id."""
+    """The value of an SQL expression. It takes no `input`, because the expression names what it reads.
+
+    The value is a number. With `zch`, a vocabulary or the like, it is an id instead.
+
+    ```yaml
+    features:
+      discount: {type: expr, expr: "if(list_price > 0, 1 - price / list_price, 0)"}
+    ```
+    """
 
     expr: str
+    """An expression over columns and other features, in the subset of Spark SQL that also runs without Spark. Division
+    by zero gives a missing value.
+    """
 
     type_name = "expr"
     arity = (0, 0)  # the expression names its inputs

@@ -15,13 +15,39 @@ from features.runtime.user_code import load_user_module
 
 
 class PythonFeature(Feature):
-    """A feature whose values are what the user's class `operator` returns for the inputs."""
+    """The values that a Python class of yours computes from up to 64 inputs.
+
+    ```yaml
+    features:
+      reduced: {type: python, input: price, input_types: [number], operator: "ops.py:Discount", options: {share: 0.2}}
+    ```
+
+    The class is called with one Arrow array for each input, and returns an array of the same length. A row's result
+    must not depend on other rows. This is `ops.py`:
+
+    ```python
+    import pyarrow.compute as pc
+
+
+    class Discount:
+        def __init__(self, share):
+            self.share = share
+
+        def __call__(self, price):
+            return pc.multiply(price, 1 - self.share)
+    ```
+    """
 
     operator: str = Field(pattern=r"\.py:\w+$")
-    """`file.py:Class`. It is constructed with `options`, and called with an Arrow array for each input."""
+    """The class, as `file.py:Class`. The file is sent to Spark's executors and saved with the model, so it can import
+    only installed packages. Editing it changes the feature.
+    """
     options: dict[str, Any] = Field({})
+    """Keyword arguments for the class's constructor."""
     input_types: list[Literal["text", "number", "texts", "numbers"]] | None = None
-    """The type that each input is converted to, so that the class gets the same types from a CSV file and a request."""
+    """The type that each input is converted to, so that the class gets the same arrays from a file and from a request.
+    `texts` and `numbers` are lists. If unset, every input is `text`.
+    """
 
     type_name = "python"
     arity = (1, 64)

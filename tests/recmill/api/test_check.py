@@ -1,19 +1,22 @@
 """`recmill check` finds mistakes and leaks from a sample, without Java and without writing anything."""
 
+import inspect
 import json
 import os
+import random
 import re
 
 import pyarrow as pa
 import pytest
 import yaml
 
+from features.operators.base import SequenceSpec
 from features.operators.registry import FEATURE_TYPES
+from features.zch.policy import ZchSpec
 from recmill import RecmillError
 from recmill.api.check import check_pipeline
 from tests.support.commands import recmill_in_fork
-from tests.support.paths import ROOT
-from tests.support.project import DAY1, Project
+from tests.support.project import DAY1, DAY2, Project
 from tests.support.simulated.market import STATELESS_FEATURES, random_rows, write_feature_files
 
 
@@ -63,12 +66,49 @@ def test_check_finds_mistakes_and_asks_spark_only_for_what_arrow_lacks(project):
             check_pipeline(project.load(override))
 
 
-def test_the_examples_in_the_docs_cover_every_type_and_work(tmp_path):
-    page = (ROOT / "docs/features.md").read_text()
-    example, code = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("yaml", "python"))
-    project = Project(tmp_path).configure(source={"path": "log.parquet", "time": "ts"}, **yaml.safe_load(example))
+def docstring_example(documented_class, language):
+    return re.search(f"```{language}\n(.*?)```", inspect.cleandoc(documented_class.__doc__), re.DOTALL)[1]
+
+
+def rows_for_docstring_examples(count):
+    """Random rows with every column that the examples read."""
+    rng = random.Random(0)
+    words = ["tea", "jam", "mug"]
+    return [
+        {
+            "ts": f"{rng.choice([DAY1, DAY2])}T{rng.randrange(24):02}:00:00",
+            "clicked": rng.randrange(2),
+            "user": rng.randrange(20),
+            "item": rng.randrange(20),
+            "position": rng.randrange(5),
+            "category": rng.choice(words),
+            "device": rng.choice(["phone", "tablet"]),
+            "price": rng.uniform(1, 9),
+            "list_price": 10,
+            "tags": "|".join(rng.sample(["sale", "eco", "gift"], 2)),
+            "tag_is_shown": rng.choice(["1|0", "0|1"]),
+            "interests": f"{rng.choice(words[:2])}:0.7|mug:0.3",
+            "topics": f"{rng.choice(words)}:2",
+            "views_by_category_and_device": "tea^phone:1,tablet:2|jam^phone:3",
+            "query": rng.choice(words),
+            "title": " ".join(rng.sample(words, rng.randint(1, 2))),
+            "recent_items": f"{rng.randrange(20)};{rng.randrange(20)}",
+            "recent_seconds": f"{rng.randrange(60)};{rng.randrange(60)}",
+        }
+        for _ in range(count)
+    ]
+
+
+def test_every_feature_type_has_an_example_in_its_docstring_that_works(tmp_path):
+    features = {}
+    for type_name, feature_type in FEATURE_TYPES.items():
+        example = yaml.safe_load(docstring_example(feature_type, "yaml"))["features"]
+        assert type_name in [entry["type"] for entry in example.values()]
+        features |= example
+    for section in (SequenceSpec, ZchSpec):
+        features |= yaml.safe_load(docstring_example(section, "yaml"))["features"]
+    project = Project(tmp_path).configure(source={"path": "log.parquet", "time": "ts"}, features=features)
     write_feature_files(project)
-    project.write("operators.py", code)
-    project.write("log.parquet", pa.Table.from_pylist(random_rows(0, 300)))
-    assert {feature.type for feature in project.load().data.features.values()} == set(FEATURE_TYPES)
+    project.write("ops.py", docstring_example(FEATURE_TYPES["python"], "python"))
+    project.write("log.parquet", pa.Table.from_pylist(rows_for_docstring_examples(300)))
     assert check_pipeline(project.load())["warnings"] == []

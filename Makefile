@@ -7,7 +7,7 @@ WORKERS ?= 2
 # A file's tests stay on one worker, so that its fixtures are built once.
 PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile
 
-.PHONY: bench gpu-check demo airflow test test-slow test-airflow lint setup setup-airflow wheels
+.PHONY: bench gpu-check demo docs docs-check docs-serve airflow test test-slow test-airflow lint setup setup-airflow wheels
 
 demo: setup
 	@$(BIN)/recmill demo
@@ -37,6 +37,20 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Regenerates the reference pages and the JSON Schema, and builds the site into build/site.
+docs: setup
+	$(BIN)/python -m docgen
+	$(BIN)/mkdocs build
+
+# The same without regenerating: it fails if the committed files are out of date.
+docs-check: setup
+	$(BIN)/python -m docgen --check
+	$(BIN)/mkdocs build
+
+docs-serve: setup
+	$(BIN)/python -m docgen
+	$(BIN)/mkdocs serve --no-strict
 
 setup:
 	@bash packaging/setup.sh

@@ -13,7 +13,12 @@ from recmill import environment
 from recmill.cli import daily, first_steps, gates, retrieval, scoring, upkeep
 
 HELP_PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Starting": {"demo": first_steps.demo, "init": first_steps.init, "check": first_steps.check},
+    "Starting": {
+        "demo": first_steps.demo,
+        "init": first_steps.init,
+        "check": first_steps.check,
+        "schema": first_steps.schema,
+    },
     "Every day": {
         "run": daily.run,
         "fg": daily.fg,

@@ -87,6 +87,19 @@ def check(
         result.update(check_pipeline(pipeline, verbose))
 
 
+def schema(
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it to this file instead.")] = None,
+) -> None:
+    """Print the JSON Schema of the pipeline file."""
+    with running_command():
+        from recmill.schema import SCHEMA_FILE, write_schema
+
+        if output:
+            write_schema(output)
+        else:
+            typer.echo(SCHEMA_FILE.read_bytes(), nl=False)
+
+
 def get_data(
     name: Annotated[str, typer.Argument(help=DATA_SETS_HELP, show_default=False)],
     folder: Annotated[Path | None, typer.Option("--to", help="Where to put it.", show_default="data/NAME")] = None,

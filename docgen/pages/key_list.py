@@ -1,0 +1,86 @@
+"""Writes a section's keys, each under a heading that has its dotted path, and then the keys nested in it."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from docgen.keys import Key, SectionClass, class_docstring, keys_of
+from docgen.pages.markdown import anchor, blocks, series
+from docgen.pages.values import type_and_default
+from docgen.value_schemas import Schema, shorthand_key
+from features.io.file_layout import FileLayout
+from features.runtime.sections import TypedSection
+from trainer.config.sections.tasks import Loss
+
+
+class KeyList:
+    """The keys under `path`. A section that occurs in several places is written out at the shallowest one."""
+
+    def __init__(self, path: str, keys: Sequence[Key], section: SectionClass | None = None) -> None:
+        self._path, self._keys, self._section = path, keys, section
+        self._path_by_section: dict[SectionClass, str] = {}
+        queue = deque((path, key) for key in keys)
+        while queue:
+            parent, key = queue.popleft()
+            if key.section and key.section not in self._path_by_section:
+                self._path_by_section[key.section] = f"{parent}.{key.name}"
+                queue.extend((path_of_items(parent, key), nested) for nested in keys_of(key.section))
+
+    def markdown(self, level: int) -> str:
+        """Returns the entries, with headings of this level and deeper ones."""
+        return blocks(*self._entries(self._path, self._keys, self._section, level))
+
+    def _entries(self, path: str, keys: Sequence[Key], section: SectionClass | None, level: int) -> Iterator[str]:
+        file_keys = [key for key in keys if key.owner is FileLayout and path != "source"]
+        if file_keys:
+            links = series(f"[`{key.name}`](source.md#{anchor(f'source.{key.name}')})" for key in file_keys)
+            yield f"These keys say how to read the files, as they do for the source: {links}."
+        for key in keys:
+            if key in file_keys:
+                continue
+            key_path = f"{path}.{key.name}"
+            yield f"{'#' * min(level, 6)} `{key_path}`"
+            yield type_and_default(key) + _applicable_types(key, section)
+            if not key.section:
+                yield key.description
+                if section is Loss and key.name == "type":
+                    yield _losses()
+            elif (first_path := self._path_by_section[key.section]) != key_path:
+                yield key.description
+                yield f"It has the same keys as [`{first_path}`](#{anchor(first_path)})."
+            else:
+                yield section_introduction(key)
+                yield from self._entries(path_of_items(path, key), keys_of(key.section), key.section, level + 1)
+
+
+def section_introduction(key: Key) -> str:
+    """Returns the key's description, then that of its section and the section's shorthand."""
+    if not key.section:
+        return key.description
+    text = blocks(key.docstring, class_docstring(key.section))
+    short_key = shorthand_key(key.section)
+    if short_key and not any(words in text for words in ("short for", " alone", "in place of the")):
+        return blocks(text, f"To set only `{short_key}`, write its value in place of the section.")
+    return text
+
+
+def path_of_items(parent: str, key: Key) -> str:
+    """Returns the path under which a section's keys are. `N` stands for a list's index, and `NAME` for a name."""
+    path = f"{parent}.{key.name}".removeprefix(".")
+    choices: list[Schema] = key.schema.get("anyOf", [key.schema])
+    if any(isinstance(choice.get("additionalProperties"), dict) for choice in choices):
+        return f"{path}.NAME"
+    return f"{path}.N" if any("items" in choice for choice in choices) else path
+
+
+def _applicable_types(key: Key, section: SectionClass | None) -> str:
+    if not (section and issubclass(section, TypedSection)):
+        return ""
+    types = [f"`{name}`" for name, key_names in section.keys_by_type.items() if key.name in key_names]
+    return f" · **Only for:** {', '.join(types)}" if types else ""
+
+
+def _losses() -> str:
+    summaries = {
+        name: class_docstring(Loss(type=name).function_class).partition("\n\n")[0] for name in Loss.keys_by_type
+    }
+    return "\n".join(f"- `{name}`: {' '.join(summary.split())}" for name, summary in summaries.items())

@@ -61,6 +61,15 @@ def test_one_class_has_no_auc_and_extreme_logits_stay_finite():
     assert found == {"logloss": 500, "mae": 0.5, "mse": 0.5, "accuracy": 0.5}
 
 
+@pytest.mark.parametrize("cut", [0, 50, 15_000, 20_000])
+def test_merged_bins_are_those_of_one_accumulator_whichever_side_has_dropped_more_bits(cut):
+    labels, logits = scored(20_000)
+    merged = measured(labels[:cut], logits[:cut], max_bins=512)
+    merged.merge(measured(labels[cut:], logits[cut:], max_bins=512))
+    assert merged.result() == pytest.approx(measured(labels, logits, max_bins=512).result(), abs=1e-12)
+    assert len(merged.bins) <= 512
+
+
 def agreement(targets, scores):
     found = [
         (1 + np.sign((a - b) * (s - t))) / 2

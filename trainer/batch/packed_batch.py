@@ -62,6 +62,10 @@ class PackedBatch:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def __getitem__(self, rows: slice) -> "PackedBatch":
+        timelines = {name: spans[rows] for name, spans in self.timelines.items()}
+        return replace(self.padded_slice(rows, rows.stop - rows.start), timelines=timelines)
+
     @property
     def offset_per_key(self) -> np.ndarray:
         """[keys + 1]: where each key's ids begin, and where the last one's end."""

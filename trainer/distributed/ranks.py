@@ -1,11 +1,12 @@
 """This process's place among the ranks of a job, and the collective operations between them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -20,13 +21,14 @@ COLLECTIVE_TIMEOUT = timedelta(hours=12)
 class Ranks:
     """Collective operations, which every rank must call in the same order. With one rank they do nothing.
 
-    Python objects and CPU tensors go through gloo, whatever the training device is.
+    Python objects and CPU tensors go through gloo, whatever the training device is. With `alone`, this process is the
+    only rank, and needs no process group.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, alone: bool = False) -> None:
         self.device = device
-        self.rank = dist.get_rank()
-        self.count = dist.get_world_size()
+        self.rank = 0 if alone else dist.get_rank()
+        self.count = 1 if alone else dist.get_world_size()
         self.local_count = min(int(os.environ.get("LOCAL_WORLD_SIZE", self.count)), self.count)
         """How many ranks share this machine."""
         self.on_failure: Callable[[str], None] = lambda _: None
@@ -90,6 +92,61 @@ class Ranks:
         if self.count == 1:
             return list(flags)
         return self.all_reduce(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
+
+    def max_of(self, number: int) -> int:
+        """Returns the largest of the ranks' numbers."""
+        if self.count == 1:
+            return number
+        largest = torch.tensor(number)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
+        return int(largest)
+
+    def send(self, value: Any, destination: int) -> None:
+        """Sends a value to one rank, which must call `receive`."""
+        dist.send_object_list([value], destination, self._group)
+
+    def receive(self, source: int) -> Any:
+        """Returns the next value that one rank sends to this one."""
+        message = [None]
+        dist.recv_object_list(message, source, self._group)
+        return message[0]
+
+    def reduce(self, value: Value, merge: Callable[[Value, Value], None]) -> None:
+        """Merges every rank's value into rank 0's. `merge(a, b)` adds `b` to `a`, whose ranks come before those of `b`.
+
+        The values meet in a binary tree, so a rank holds two at most, and merges log2(ranks) times at most.
+        """
+        distance = 1
+        while distance < self.count:
+            if self.rank % (2 * distance):
+                self.send(value, self.rank - distance)
+                return
+            if self.rank + distance < self.count:
+                merge(value, self.receive(self.rank + distance))
+            distance *= 2
+
+    def exchange_arrays(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Sends `arrays[r]` to rank r. Returns those received, joined. All are vectors of one dtype."""
+        if self.count == 1:
+            return arrays[0]
+        sizes, one_each = [array.nbytes for array in arrays], [1] * self.count
+        received_sizes = self.all_to_all(torch.tensor(sizes), one_each, one_each).tolist()
+        content = torch.from_numpy(np.concatenate(arrays).view(np.uint8))
+        return np.frombuffer(self.all_to_all(content, sizes, received_sizes).numpy(), arrays[0].dtype)
+
+    def slice_of(self, length: int) -> slice:
+        """Returns this rank's share of a sequence. The shares are consecutive, and differ in length by 1 at most."""
+        return slice(-(-length * self.rank // self.count), -(-length * (self.rank + 1) // self.count))
+
+    def compute_by_slices(self, length: int, function: Callable[[slice], torch.Tensor]) -> torch.Tensor:
+        """Each rank computes the rows of its `slice_of(length)`. Every rank gets all rows: [length, ...]."""
+        local = self.slice_of(length)
+        local_rows = function(local)
+        if self.count == 1:
+            return local_rows
+        all_rows = local_rows.new_zeros(length, *local_rows.shape[1:])
+        all_rows[local] = local_rows
+        return self.all_reduce(all_rows)
 
     def close(self) -> None:
         """Drops the gloo groups, so that their threads can end."""

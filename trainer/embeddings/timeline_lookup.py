@@ -94,17 +94,19 @@ def score_with_timelines(
     function: Callable[..., Tensor],
     row_shape: tuple[int, ...],
 ) -> Tensor:
-    """Returns `function(embeddings, numbers, *timelines)` of all rows, [rows, *row_shape], on every rank."""
+    """Returns `function(embeddings, numbers, *timelines)` of this rank's rows, if any: [rows, *row_shape]."""
     ranks = tables.ranks
-    sequences = sequencer.group_rows(rows, tables.layout.number_widths)
+    sequences = sequencer.group_rows(rows, tables.layout.number_widths) if len(rows) else None
     results = torch.zeros(len(rows), *row_shape, device=ranks.device)
-    passes = sequences.scoring_passes(ranks.count)
-    for start in range(0, len(passes), ranks.count):
-        by_rank = passes[start : start + ranks.count]
-        local_rows, events = sequences.select(by_rank[ranks.rank])
-        stride, count = stride_for(tables.layout, sequences, by_rank), len(local_rows)
-        lookup = TimelineLookup.start(tables, rows.take(local_rows), events, stride)
+    passes = sequences.scoring_passes() if sequences else []
+    for number in range(ranks.max_of(len(passes))):
+        if sequences and number < len(passes):
+            pass_rows, events = sequences.select(passes[number])
+            stride = stride_for(tables.layout, sequences, [passes[number]])
+        else:  # the other ranks still need this one's shards
+            pass_rows, events, stride = np.zeros(0, np.int64), {}, 1
+        lookup = TimelineLookup.start(tables, rows.take(pass_rows), events, ranks.max_of(stride))
         embeddings, timelines = lookup.split(tables.pooled_for_scoring(lookup.sent_ids))
-        if count:
-            results[torch.from_numpy(local_rows)] = function(embeddings[:count], lookup.numbers[:count], *timelines)
-    return ranks.all_reduce(results)
+        if count := len(pass_rows):
+            results[torch.from_numpy(pass_rows)] = function(embeddings[:count], lookup.numbers[:count], *timelines)
+    return results

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from torch import Tensor
 
 from features.config.feature_set import FeatureSet
@@ -21,8 +22,10 @@ from trainer.config.pipeline import MetricColumns, Pipeline
 from trainer.config.sections.model import ModelSpec
 from trainer.config.segments import Segment
 from trainer.config.tasks import Task, Tasks
+from trainer.data.batches import RowBatch
 from trainer.data.dataset import StoreDataset, dataset_class
 from trainer.data.stored_rows import StoredRows
+from trainer.distributed.ranks import Ranks
 from trainer.evaluation.result import EvalResult
 from trainer.models.base import DenseModel
 from trainer.serving.retrieval.towers import TowerInputs, TowerName
@@ -43,6 +46,8 @@ class EvalModel:
     """A ranker's outputs for a batch: [rows, the outputs of all tasks]."""
     compute_tower_vectors: Callable[[TowerName, FeatureBatch], Tensor]
     """A retrieval model's vectors for a batch of users [rows, vectors, dim], or of items [rows, dim]."""
+    ranks: Ranks
+    """The ranks that hold its tables. All call the two functions above in step, each with its own rows, if any."""
 
     @classmethod
     def from_scorer(cls, scorer: Scorer) -> "EvalModel":
@@ -57,15 +62,30 @@ class EvalModel:
             )
 
         return cls(
-            scorer.export.model, scorer.module, scorer.features, scorer.tasks, scorer.maps, outputs, tower_vectors
+            scorer.export.model,
+            scorer.module,
+            scorer.features,
+            scorer.tasks,
+            scorer.maps,
+            outputs,
+            tower_vectors,
+            Ranks(torch.device("cpu"), alone=True),
         )
+
+    def rank_batches(self, rows: StoredRows, segments: Sequence[Segment], columns: Sequence[str]) -> Iterator[RowBatch]:
+        """Yields this rank's rows of the segments. Every rank gets as many batches, of which some may be empty."""
+        for batch in rows.batches(segments, columns, self.maps, self.module.front.layout.scoring_batch_size):
+            local = self.ranks.slice_of(len(batch))
+            yield RowBatch(batch.packed[local], batch.extras[local], batch.position)
 
     def scored_batches(
         self, rows: StoredRows, segments: Sequence[Segment], columns: Sequence[str]
     ) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        """Yields, a batch at a time, the requested columns (`extras`) of the segments' rows, and a ranker's outputs."""
-        for batch in rows.batches(segments, columns, self.maps, self.module.front.layout.scoring_batch_size):
-            yield batch.extras, self.compute_outputs(batch.packed)
+        """Yields, a batch at a time, the requested columns (`extras`) of this rank's rows, and a ranker's outputs."""
+        for batch in self.rank_batches(rows, segments, columns):
+            outputs = self.compute_outputs(batch.packed)
+            if len(batch):
+                yield batch.extras, outputs
 
 
 @dataclass(frozen=True)
@@ -95,7 +115,7 @@ class ScoreFile:
     def add(self, rows: pa.Table) -> None:
         """Appends a batch."""
         self._writer = self._writer or pq.ParquetWriter(self.path, rows.schema)
-        self._writer.write_table(rows)
+        self._writer.write_table(rows.cast(self._writer.schema))  # parquet renames the fields of lists
 
     def close(self) -> None:
         """Completes the file, if there is one."""
@@ -116,6 +136,7 @@ class MetricRequest:
     with_baseline: bool = False
     """Whether to measure the model against a constant, or against popularity."""
     score_file: ScoreFile | None = None
+    """Every rank passes one, or none does. Only rank 0's is written, with the rows of one rank after another."""
 
 
 @dataclass(frozen=True)
@@ -138,8 +159,8 @@ class Evaluator(ABC):
     """Either "ranks" or "retrieves". Only models with the same purpose have metrics in common."""
 
     @abstractmethod
-    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest | None) -> EvalResult:
-        """See `trainer.evaluation.evaluate.evaluate`. With no `request`, it runs the batches and measures nothing."""
+    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest) -> EvalResult:
+        """See `trainer.evaluation.evaluate.evaluate`."""
 
     @abstractmethod
     def compare(self, comparison: ComparisonRequest, data: EvalData) -> dict[str, Any]:

@@ -92,6 +92,20 @@ class TaskLossMeter:
             self.class_counts += np.bincount(classes, minlength=self.loss.classes)
             self.class_weights += np.bincount(classes, weights, self.loss.classes)
 
+    def merge(self, other: "TaskLossMeter") -> None:
+        """Takes in another rank's rows."""
+        if not other.row_count:
+            return
+        share, difference = other.weight_sum / (self.weight_sum + other.weight_sum), other.mean - self.mean
+        self.squared_deviations += other.squared_deviations + difference**2 * self.weight_sum * share
+        self.mean += difference * share
+        self.row_count += other.row_count
+        self.weight_sum += other.weight_sum
+        self.squared_weight_sum += other.squared_weight_sum
+        self.loss_sum += other.loss_sum
+        self.class_counts += other.class_counts
+        self.class_weights += other.class_weights
+
     def result(self) -> ConstantBaseline | None:
         """Returns the figures so far, or None if no row had a label."""
         if not self.row_count:
@@ -143,6 +157,11 @@ class ConstantBaselines:
         for task in self.tasks:
             labels = task.labels(rows)
             self.meters[task.name].add(labels, logits[task.name], self._weights(rows, task, ~np.isnan(labels)))
+
+    def merge(self, other: "ConstantBaselines") -> None:
+        """Takes in another rank's rows."""
+        for name, meter in self.meters.items():
+            meter.merge(other.meters[name])
 
     def result(self) -> dict[str, ConstantBaseline]:
         """Returns the figures of each task that had a label."""

@@ -24,13 +24,8 @@ class RankingEvaluator(Evaluator):
 
     purpose = "ranks"
 
-    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest | None) -> EvalResult:
-        rows, tasks = data.open(model).rows, model.tasks
-        if request is None:
-            for _ in model.scored_batches(rows, data.segments, tasks.columns):
-                pass
-            return EvalResult({}, 0)
-
+    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest) -> EvalResult:
+        rows, tasks, ranks = data.open(model).rows, model.tasks, model.ranks
         metrics = TaskMetrics(tasks, request.columns)
         columns = metrics.columns
         baselines = ConstantBaselines(tasks, data.pipeline.weight_column) if request.with_baseline else None
@@ -38,6 +33,8 @@ class RankingEvaluator(Evaluator):
             columns += baselines.columns
         if request.score_file:
             columns += [ROW_ID, TIME_COLUMN]
+        elif metrics.may_sample:
+            columns.append(ROW_ID)
 
         rows.planned_days |= {segment.day for segment in data.segments}
         days = {}
@@ -53,8 +50,16 @@ class RankingEvaluator(Evaluator):
                 if request.score_file:
                     request.score_file.add(with_scores(_ids_and_labels(table, tasks), tasks.score_columns(outputs)))
             if request.by_day:
+                ranks.reduce(day_auc, _DayAuc.merge)
                 days[segments[0].day] = day_auc.result()
-        return replace(metrics.result(), days=days, constants=baselines.result() if baselines else {})
+
+        metrics.finish_groups(ranks)
+        ranks.reduce(metrics, TaskMetrics.merge)
+        if baselines:
+            ranks.reduce(baselines, ConstantBaselines.merge)
+        return ranks.run_on_rank0(
+            lambda: replace(metrics.result(), days=days, constants=baselines.result() if baselines else {})
+        )
 
     def compare(self, comparison: ComparisonRequest, data: EvalData) -> dict[str, Any]:
         return compare_rankers(comparison, data)
@@ -74,6 +79,10 @@ class _DayAuc:
             counted = ~np.isnan(labels)
             self.metrics.add(ScoredRows(labels[counted], logits[counted]))
             self.positives += int(labels[counted].sum())
+
+    def merge(self, other: "_DayAuc") -> None:
+        self.metrics.merge(other.metrics)
+        self.positives += other.positives
 
     def result(self) -> DayScore:
         return DayScore(self.metrics.result().get("auc"), self.positives, self.metrics.row_count - self.positives)

@@ -43,11 +43,11 @@ class RetrievalEvaluator(Evaluator):
 
     purpose = "retrieves"
 
-    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest | None) -> EvalResult:
+    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest) -> EvalResult:
         dataset = data.open(model)
         segments = data.segments
         assert isinstance(dataset, RetrievalDataset)
-        queries = dataset.interactions.queries(segments, dataset.spec.max_queries)
+        queries = model.ranks.run_on_rank0(lambda: dataset.interactions.queries(segments, dataset.spec.max_queries))
         result = EvalResult({}, 0)
         if queries.row_count:
             result = self._evaluate_queries(queries, model, dataset, segments, request)
@@ -81,31 +81,29 @@ class RetrievalEvaluator(Evaluator):
         model: EvalModel,
         dataset: RetrievalDataset,
         segments: Sequence[Segment],
-        request: MetricRequest | None,
+        request: MetricRequest,
     ) -> EvalResult:
         spec, catalogues, towers = dataset.spec, dataset.catalogues, _towers(model)
         catalogue = catalogues.build(catalogues.dates_for_evaluation(segments), model.features, towers.names["item"])
         items = item_vectors(model, catalogue)
-        user_batches = _user_batches(queries, model, dataset, segments)
-        if request is None:
-            for _, users in user_batches:
-                model.compute_tower_vectors("user", users)
-            return EvalResult({}, 0)
-
         searcher = self._searcher(towers.model, catalogue, items)
         max_k = max(spec.k)
         history = segments_before(segments, catalogues.window(segments[0].day - timedelta(1)))
-        seen = dataset.interactions.seen(history if spec.exclude_seen else [], catalogue, queries.users)
+        # One rank reads the history for all.
+        seen = model.ranks.run_on_rank0(
+            lambda: dataset.interactions.seen(history if spec.exclude_seen else [], catalogue, queries.users)
+        )
         seen_by_query = seen.of_users(queries.users)
+        rankings = model.ranks.run_on_rank0(lambda: _popularity_rankings(dataset, segments, catalogue))
         metrics = TopKMetrics(spec.k, len(catalogue))
-        by_query = {}
-        rankings = _popularity_rankings(dataset, segments, catalogue)
         baselines = [TopKMetrics(spec.k, len(catalogue)) for _ in rankings]
-        for query_indices, users in user_batches:
+        by_query: dict[int, np.ndarray] = {}
+        for query_indices, users in _user_batches(queries, model, dataset, segments):
+            user_vectors = model.compute_tower_vectors("user", users)
+            if not len(query_indices):
+                continue
             excluded = [seen_by_query[query] for query in query_indices]
-            answers = [
-                indices for indices, _ in searcher.top_k(model.compute_tower_vectors("user", users), max_k, excluded)
-            ]
+            answers = [indices for indices, _ in searcher.top_k(user_vectors, max_k, excluded)]
             for query, retrieved, seen_items in zip(query_indices, answers, excluded, strict=True):
                 relevant = catalogue.indices_of(queries.relevant_items[query])
                 relevant = relevant[~fast_isin(relevant, seen_items)]
@@ -118,11 +116,17 @@ class RetrievalEvaluator(Evaluator):
             if request.score_file:
                 request.score_file.add(_answer_table(queries.row_ids[query_indices], answers, catalogue))
 
+        for accumulator in (metrics, *baselines):
+            model.ranks.reduce(accumulator, TopKMetrics.merge)
+        model.ranks.reduce(by_query, dict.update)
         popularity = None
         if request.with_baseline and metrics.recalls:
             best_recalls = max((baseline.recalls for baseline in baselines), key=sum)
             popularity = PopularityBaseline.of(np.array(metrics.recalls), np.array(best_recalls))
-        return EvalResult(_with_popular(metrics, baselines), queries.row_count, popularity=popularity, queries=by_query)
+        result = EvalResult(
+            _with_popular(metrics, baselines), queries.row_count, popularity=popularity, queries=by_query
+        )
+        return model.ranks.run_on_rank0(lambda: result)
 
 
 class TreeEvaluator(RetrievalEvaluator):
@@ -135,10 +139,9 @@ class TreeEvaluator(RetrievalEvaluator):
 
 
 def item_vectors(model: EvalModel, catalogue: Catalogue) -> Tensor:
-    """Returns the vectors of the catalogue's items: [items, dim]."""
-    return model.compute_tower_vectors(
-        "item", _towers(model).read_side("item", catalogue.stored, model.maps, len(catalogue))
-    )
+    """Returns the vectors of the catalogue's items: [items, dim]. Each rank computes a share, and gets them all."""
+    inputs = _towers(model).read_side("item", catalogue.stored, model.maps, len(catalogue))
+    return model.ranks.compute_by_slices(len(inputs), lambda rows: model.compute_tower_vectors("item", inputs[rows]))
 
 
 def item_leaves(module: TDM, catalogue: Catalogue, vectors: Tensor) -> np.ndarray:
@@ -154,22 +157,25 @@ def _towers(model: EvalModel) -> TowerInputs:
 def _user_batches(
     queries: Queries, model: EvalModel, dataset: RetrievalDataset, segments: Sequence[Segment]
 ) -> Iterator[tuple[np.ndarray, FeatureBatch]]:
-    """Yields batches of query indices with their users' features. Few rows are queries, so batches are merged."""
+    """Yields this rank's query indices with their users' features, in as many batches as the other ranks do.
+
+    Few rows are queries, so batches are merged.
+    """
     towers = _towers(model)
     size = towers.layout.scoring_batch_size
     query_indices: list[np.ndarray] = []
     pending: list[PackedBatch] = []
-    for batch in dataset.rows.batches(segments, [ROW_ID], model.maps, size):
+    for batch in model.rank_batches(dataset.rows, segments, [ROW_ID]):
         packed = batch.packed
         query_of_row = find_in_sorted(np.array(batch.extras[ROW_ID]), queries.row_ids)
         query_rows = np.flatnonzero(query_of_row >= 0)
         users = towers.side_of("user", packed.unpack()).take(query_rows)
         query_indices.append(query_of_row[query_rows])
         pending.append(PackedBatch.pack(users, packed.weights is not None, packed.steps is not None))
-        if sum(map(len, query_indices)) >= size // 2:
+        if any(model.ranks.any_of(sum(map(len, query_indices)) >= size // 2)):
             yield np.concatenate(query_indices), PackedBatch.concat(pending).unpack()
             query_indices, pending = [], []
-    if sum(map(len, query_indices)):
+    if any(model.ranks.any_of(any(map(len, query_indices)))):
         yield np.concatenate(query_indices), PackedBatch.concat(pending).unpack()
 
 

@@ -2,19 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
 
 from features.columns.arrays import split_by_group
 from features.columns.column import Column
+from features.store.manifest import ROW_ID
 from trainer.config.pipeline import MetricColumns
 from trainer.config.stored_columns import group_keys, numbers
 from trainer.config.tasks import Task, Tasks
+from trainer.data.splits import uniform_by_row_id
 from trainer.evaluation.result import EvalResult
+from trainer.metrics.group_rows import GroupedMetric, Peers
 from trainer.metrics.registry import Metric, ScoredRows, registered_metrics
 
 MAX_SLICE_VALUES = 100
+"""How many values of a slice are reported: those with the most rows."""
+MAX_TRACKED_VALUES = 300
+"""How many are accumulated apart: those that sort first, a choice that does not depend on the order of the rows."""
 MISSING, OTHERS = "(missing)", "(others)"
 """The values of a slice for rows that have none, and for those beyond `MAX_SLICE_VALUES`."""
 
@@ -31,6 +38,10 @@ def split_by_slice(rows: pa.Table, column: str, words: Mapping[str, str]) -> lis
 class _SliceValue:
     metrics_by_task: dict[str, list[Metric]]
     rows: int = 0
+
+    def merge(self, other: "_SliceValue") -> None:
+        self.rows += other.rows
+        _merge_metrics(self.metrics_by_task, other.metrics_by_task)
 
 
 class TaskMetrics:
@@ -55,8 +66,14 @@ class TaskMetrics:
         optional = (self.metric_columns.group, self.metric_columns.target, *self._session_columns.values())
         return [*self.tasks.columns, *filter(None, optional), *self._slices]
 
+    @property
+    def may_sample(self) -> bool:
+        """Whether a metric may take a sample. It is drawn by row id if `add` is given that column, or else by order."""
+        return any("targets" in metric.needs for classes in self._classes.values() for metric in classes)
+
     def add(self, rows: pa.Table, logits: Mapping[str, np.ndarray]) -> None:
         """Takes in a batch, with each task's logits for all of its rows."""
+        draws = self._draws(rows) if self.may_sample else None
         self.rows += len(rows)
         groups = group_keys(rows, self.metric_columns.group) if self.metric_columns.group else None
         targets = numbers(rows, self.metric_columns.target) if self.metric_columns.target else None
@@ -72,6 +89,7 @@ class TaskMetrics:
                 groups=None if groups is None else groups[counted],
                 targets=None if task_targets is None else task_targets[counted],
                 sessions=group_keys(rows, session_column)[counted] if session_column else None,
+                draws=None if draws is None else draws[counted],
             )
             for metric in self._overall[task.name]:
                 metric.add(scored)
@@ -80,8 +98,27 @@ class TaskMetrics:
                 for metric in slice_value.metrics_by_task[task.name]:
                     metric.add(ScoredRows(labels[counted_indices], task_logits[counted_indices]))
 
+    def finish_groups(self, peers: Peers) -> None:
+        """Brings each group's rows to one rank, and reduces them there. Every rank calls this before any `merge`."""
+        for metrics in self._overall.values():
+            for metric in metrics:
+                if isinstance(metric, GroupedMetric):
+                    metric.finish_groups(peers)
+
+    def merge(self, other: "TaskMetrics") -> None:
+        """Takes in another rank's rows."""
+        self.rows += other.rows
+        _merge_metrics(self._overall, other._overall)
+        for column, values in other._slices.items():
+            for value, accumulators in values.items():
+                self._accumulators_of(column, value).merge(accumulators)
+
     def result(self) -> EvalResult:
         """Returns the metrics of all rows so far. It can be called only once."""
+        for column, values in self._slices.items():
+            largest_first = sorted(values.keys() - {OTHERS}, key=lambda value: (-values[value].rows, value))
+            for value in largest_first[MAX_SLICE_VALUES:]:
+                self._accumulators_of(column, OTHERS).merge(values.pop(value))
         metrics = self._by_reported_name(self._overall)
         slices = {
             column: {
@@ -96,19 +133,34 @@ class TaskMetrics:
         }
         return EvalResult(metrics, self.rows, slices, main_metrics=main_metrics)
 
+    def _draws(self, rows: pa.Table) -> np.ndarray:
+        row_ids = rows[ROW_ID].to_numpy() if ROW_ID in rows.column_names else self.rows + np.arange(len(rows))
+        return uniform_by_row_id(row_ids, 0, purpose=3)
+
     def _count_slice_values(self, rows: pa.Table, column: str) -> list[tuple[_SliceValue, np.ndarray]]:
         """Returns the accumulators of each value in this batch, with the indices of its rows."""
-        accumulators, in_batch = self._slices[column], []
-        for value, indices in split_by_slice(rows, column, self.metric_columns.slices[column]):
-            if value not in accumulators and len(accumulators) >= MAX_SLICE_VALUES:
-                value = OTHERS
-            if value not in accumulators:
-                accumulators[value] = _SliceValue(
-                    {name: _for_slice(classes) for name, classes in self._classes.items()}
-                )
-            accumulators[value].rows += len(indices)
-            in_batch.append((accumulators[value], indices))
+        in_batch = []
+        # In sorted order, no value takes the place of one that came earlier in the batch.
+        for value, indices in sorted(
+            split_by_slice(rows, column, self.metric_columns.slices[column]), key=itemgetter(0)
+        ):
+            accumulators = self._accumulators_of(column, value)
+            accumulators.rows += len(indices)
+            in_batch.append((accumulators, indices))
         return in_batch
+
+    def _accumulators_of(self, column: str, value: str) -> _SliceValue:
+        """If too many values are tracked, the one that sorts last joins `OTHERS`. That may be `value` itself."""
+        values = self._slices[column]
+        if value in values:
+            return values[value]
+        if value != OTHERS and len(values) - (OTHERS in values) >= MAX_TRACKED_VALUES:
+            others, last = self._accumulators_of(column, OTHERS), max(values.keys() - {OTHERS})
+            if value > last:
+                return others
+            others.merge(values.pop(last))
+        values[value] = _SliceValue({name: _for_slice(classes) for name, classes in self._classes.items()})
+        return values[value]
 
     def _by_reported_name(self, metrics_by_task: Mapping[str, list[Metric]]) -> dict[str, float]:
         reported: dict[str, float] = {}
@@ -119,6 +171,12 @@ class TaskMetrics:
             if len(self.tasks) > 1:
                 reported |= {f"{name}/{task.name}": values[name] for name in task.reported_metrics if name in values}
         return reported
+
+
+def _merge_metrics(by_task: Mapping[str, list[Metric]], other_by_task: Mapping[str, list[Metric]]) -> None:
+    for task, metrics in by_task.items():
+        for metric, other in zip(metrics, other_by_task[task], strict=True):
+            metric.merge(other)
 
 
 def _metric_classes(task: Task, metric_columns: MetricColumns) -> list[type[Metric]]:

@@ -86,12 +86,12 @@ class Trainer:
         return checkpoint
 
     def evaluate(self, segments: Sequence[Segment], score_file: ScoreFile | None = None) -> EvalResult:
-        """Evaluates the model as it is now. The first rank computes the metrics, and every rank gets them."""
+        """Evaluates the model as it is now. Each rank scores its share of the rows, and all get the same result."""
         pipeline = self.plan.pipeline
         data = EvalData(pipeline, self.plan.manifests, segments, self.dataset)
-        request = MetricRequest(pipeline.metric_columns, score_file=score_file) if self.ranks.is_rank0 else None
+        request = MetricRequest(pipeline.metric_columns, score_file=score_file)
         with self.train_step.evaluation_mode() as model:
-            return self.ranks.all_gather(evaluate(model, data, request))[0]
+            return evaluate(model, data, request)
 
     def save(self, unfinished: TrainingPhase | None, metrics: dict[str, float] | None = None) -> Checkpoint:
         """Starts to write a checkpoint. `unfinished` is the phase in progress, which a resumed job continues."""

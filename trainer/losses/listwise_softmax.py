@@ -17,8 +17,8 @@ import numpy as np
 from trainer.losses.cross_entropy import BinaryCrossEntropy
 from trainer.losses.jrc import session_cross_entropies
 from trainer.losses.registry import LossFunction, register_loss
-from trainer.metrics.group_rows import GroupBuffer, to_records
-from trainer.metrics.registry import Metric, ScoredRows, register_metric
+from trainer.metrics.group_rows import GroupedMetric, to_records
+from trainer.metrics.registry import ScoredRows, register_metric
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,29 +49,24 @@ class ListwiseSoftmax(LossFunction):
 
 
 @register_metric
-class SessionNdcg(Metric):
+class SessionNdcg(GroupedMetric):
     """The NDCG of each session's whole list, averaged over the sessions that have both a positive and a negative."""
 
     kinds = ("binary",)
     reports = {"session_ndcg": "higher"}  # noqa: RUF012
     needs = ("sessions",)
 
-    def __init__(self) -> None:
-        self.buffer = GroupBuffer()
-
     def add(self, rows: ScoredRows) -> None:
         assert rows.sessions is not None
         self.buffer.add(to_records(rows.sessions, rows.labels, rows.logits))
 
-    def result(self) -> dict[str, float]:
-        ndcgs = np.concatenate([_ndcg_by_session(records) for records in self.buffer.partitions()])
-        return {"session_ndcg": float(ndcgs.mean())} if len(ndcgs) else {}
+    def sum_groups(self, records: np.ndarray) -> tuple[float, float]:
+        ndcgs = _ndcg_by_session(records)
+        return float(ndcgs.sum()), len(ndcgs)
 
 
 def _ndcg_by_session(records: np.ndarray) -> np.ndarray:
     """Rows whose scores tie share their positions' discounts, so the order of the input cannot help a model."""
-    if not len(records):
-        return np.zeros(0)
     records = records[np.lexsort((-records["score"], records["group"]))]
     labels, scores = records["target"], records["score"]
     _, starts, sessions, sizes = np.unique(records["group"], return_index=True, return_inverse=True, return_counts=True)

@@ -70,10 +70,23 @@ class BinaryMetrics(Metric):
         if self._pending_row_count > self.max_bins:
             self._merge_pending()
 
+    def merge(self, other: Self) -> None:
+        if other.dropped_bits > self.dropped_bits:
+            self.bins >>= other.dropped_bits - self.dropped_bits
+            self.dropped_bits = other.dropped_bits
+        self.bins = np.concatenate([self.bins, other.bins >> (self.dropped_bits - other.dropped_bits)])
+        self.counts = np.hstack([self.counts, other.counts])
+        self._pending += other._pending
+        self._sums += other._sums
+        self.row_count += other.row_count
+        self._merge_pending()
+
     def _merge_pending(self) -> None:
         bins = np.concatenate([self.bins, *(batch_bins >> self.dropped_bits for batch_bins, _ in self._pending)])
         counts = np.hstack([self.counts, *(np.stack([~positive, positive]) for _, positive in self._pending)])
         self._pending, self._pending_row_count = [], 0
+        if not len(bins):
+            return
         order = np.argsort(bins)
         bins, counts = bins[order], counts[:, order]
         while len(starts := np.flatnonzero(np.append(True, bins[1:] != bins[:-1]))) > self.max_bins:

@@ -1,5 +1,7 @@
 """The metrics of tasks whose label is a number, or one of more than two classes."""
 
+from typing import Self
+
 import numpy as np
 
 from trainer.metrics.registry import Metric, ScoredRows, register_metric
@@ -18,6 +20,10 @@ class RowMeans(Metric):
         self.row_count = 0
         self.sums = np.zeros(len(self.reports))
         """In the order of `reports`."""
+
+    def merge(self, other: Self) -> None:
+        self.row_count += other.row_count
+        self.sums += other.sums
 
     def result(self) -> dict[str, float]:
         return dict(zip(self.reports, (self.sums / self.row_count).tolist(), strict=True)) if self.row_count else {}

@@ -1,23 +1,21 @@
 """Concordance metrics: the share of the pairs of rows in which the higher target has the higher score."""
 
+from typing import Self
+
 import numpy as np
 
 from features.runtime.compiled import compiled
-from trainer.metrics.group_rows import RECORD, GroupBuffer, to_records
+from trainer.metrics.group_rows import RECORD, GroupedMetric, to_records
 from trainer.metrics.registry import Metric, ScoredRows, register_metric
 
 MAX_SAMPLED_ROWS = 2**22
 
 
-class GroupedConcordance(Metric):
+class GroupedConcordance(GroupedMetric):
     """A base for the mean concordance of the groups of `metrics.group_by`, each weighted by its rows."""
 
-    def __init__(self) -> None:
-        self.buffer = GroupBuffer()
-
-    def result(self) -> dict[str, float]:
-        weighted_sum, row_count = np.sum([_concordance(records) for records in self.buffer.partitions()], axis=0)
-        return dict.fromkeys(self.reports, float(weighted_sum / row_count)) if row_count else {}
+    def sum_groups(self, records: np.ndarray) -> tuple[float, float]:
+        return _concordance(records)
 
 
 @register_metric
@@ -56,23 +54,36 @@ class Xauc(Metric):
 
     def __init__(self) -> None:
         self._sample = [np.empty(0, RECORD)]
+        self._draws = [np.empty(0)]
         self._row_count = 0
         self._sampled_share = 1.0
-        self._rng = np.random.default_rng(0)
+        """The sample is the rows whose draws are below this."""
 
     def add(self, rows: ScoredRows) -> None:
-        assert rows.targets is not None
-        records = to_records(0, rows.targets, rows.logits)
-        self._sample.append(records[self._rng.random(len(records)) < self._sampled_share])
-        self._row_count += len(self._sample[-1])
+        assert rows.targets is not None and rows.draws is not None
+        sampled = (rows.draws < self._sampled_share) & ~np.isnan(rows.targets)
+        self._sample.append(to_records(0, rows.targets[sampled], rows.logits[sampled]))
+        self._draws.append(rows.draws[sampled])
+        self._row_count += int(sampled.sum())
         if self._row_count > MAX_SAMPLED_ROWS:
-            half = np.concatenate([part[self._rng.random(len(part)) < 0.5] for part in self._sample])
-            self._sample, self._row_count = [half], len(half)
-            self._sampled_share /= 2
+            self._thin_sample()
+
+    def merge(self, other: Self) -> None:
+        self._sample += other._sample
+        self._draws += other._draws
+        self._sampled_share = min(self._sampled_share, other._sampled_share)
+        self._thin_sample()
 
     def result(self) -> dict[str, float]:
         weighted_sum, row_count = _concordance(np.concatenate(self._sample))
         return {"xauc": weighted_sum / row_count} if row_count else {}
+
+    def _thin_sample(self) -> None:
+        draws = np.concatenate(self._draws)
+        while (sampled := draws < self._sampled_share).sum() > MAX_SAMPLED_ROWS:
+            self._sampled_share /= 2
+        self._sample, self._draws = [np.concatenate(self._sample)[sampled]], [draws[sampled]]
+        self._row_count = int(sampled.sum())
 
 
 def _concordance(records: np.ndarray) -> tuple[float, int]:

@@ -51,6 +51,8 @@ class ScoredRows:
     """The value of `metrics.target`, or NaN. For a task whose label is a number, that label."""
     sessions: np.ndarray | None = None
     """The key of the `session` of the task's loss, or else of `metrics.group_by`, or -1."""
+    draws: np.ndarray | None = None
+    """Given with `targets`: a random number in [0, 1) that is the row's own, so that any ranks draw the same sample."""
 
 
 class Metric(ABC):
@@ -70,6 +72,10 @@ class Metric(ABC):
     @abstractmethod
     def add(self, rows: ScoredRows) -> None:
         """Takes in a batch, which may be empty."""
+
+    @abstractmethod
+    def merge(self, other: Self) -> None:
+        """Takes in what another rank has accumulated. `other` has been pickled, so its state should be bounded."""
 
     @abstractmethod
     def result(self) -> dict[str, float]:

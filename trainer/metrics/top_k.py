@@ -1,6 +1,7 @@
 """The metrics of a retrieval model's top-k lists, such as `recall_at_10`."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -48,6 +49,12 @@ class TopKMetrics:
         self._sums += values
         self.recalls.append(float(values[0, 0]))
         return values[:, 0]
+
+    def merge(self, other: Self) -> None:
+        """Takes in another rank's queries."""
+        self.recalls += other.recalls
+        self._sums += other._sums
+        np.minimum(self._best_rank_of_item, other._best_rank_of_item, out=self._best_rank_of_item)
 
     def result(self) -> dict[str, float]:
         """Returns each `<metric>_at_<k>`, or nothing if no query counted."""

@@ -103,13 +103,23 @@ class Objective(ABC, Generic[Batch]):
     def update(self, statistics: Tensor) -> None:
         """Receives `StepSums.statistics` once the ranks have summed them."""
 
+    def local_outputs(self, batch: PackedBatch) -> np.ndarray:
+        """Returns a ranker's `EvalModel.compute_outputs` for this rank's rows, of which there may be none, in fp32."""
+        raise NotImplementedError
+
     def outputs(self, batch: PackedBatch) -> np.ndarray:
-        """Returns a ranker's `EvalModel.outputs` for a global batch, in fp32. Every rank gets all rows."""
+        """Returns `local_outputs` for a batch that every rank has. Each scores a slice, and gets all rows."""
+        return self.ranks.compute_by_slices(
+            len(batch), lambda rows: torch.from_numpy(self.local_outputs(batch[rows]))
+        ).numpy()
+
+    def local_tower_vectors(self, tower: TowerName, inputs: FeatureBatch) -> Tensor:
+        """Returns a retrieval model's `EvalModel.compute_tower_vectors` for this rank's rows, if any, in fp32."""
         raise NotImplementedError
 
     def tower_vectors(self, tower: TowerName, inputs: FeatureBatch) -> Tensor:
-        """Returns a retrieval model's `EvalModel.compute_tower_vectors`, in fp32. Every rank gets all rows."""
-        raise NotImplementedError
+        """Returns `local_tower_vectors` for inputs that every rank has. Each computes a slice, and gets all rows."""
+        return self.ranks.compute_by_slices(len(inputs), lambda rows: self.local_tower_vectors(tower, inputs[rows]))
 
     def state(self) -> dict[str, Tensor]:
         """Returns the objective's tensors that a checkpoint must keep."""

@@ -140,7 +140,16 @@ class TrainStep:
         objective = self.objective
         spec, tasks = self.pipeline.model, self.pipeline.tasks
         self.model.eval()
-        yield EvalModel(spec, self.model, self.features, tasks, maps, objective.outputs, objective.tower_vectors)
+        yield EvalModel(
+            spec,
+            self.model,
+            self.features,
+            tasks,
+            maps,
+            objective.local_outputs,
+            objective.local_tower_vectors,
+            self.ranks,
+        )
         self.model.train()
 
     def outputs(self, batch: PackedBatch) -> np.ndarray:

@@ -123,5 +123,5 @@ def test_with_batch_norms_two_ranks_score_as_their_export_does(tasks_project):
     assert read_checkpoint(tasks_project)["dense/deep.1.num_batches_tracked"] == ROW_COUNT_BY_DAY[0] // 357
     assert_scores_alike(
         registered_model(tasks_project, result).predict(holdout_rows(tasks_project)),
-        tasks_project.holdout_scores(result),
+        tasks_project.holdout_scores(result).sort_by("__row_id"),
     )

@@ -59,13 +59,12 @@ class RowRankingObjective(RankingObjective[RankingBatch]):
         return gradients[0].contiguous() if len(gradients) == 1 else torch.cat(gradients)
 
     @torch.no_grad()
-    def outputs(self, batch: PackedBatch) -> np.ndarray:
-        local, padded_size = rank_slice(len(batch), self.ranks.rank, self.ranks.count)
-        packed = batch.padded_slice(local, padded_size).expand_steps(self.layout)
+    def local_outputs(self, batch: PackedBatch) -> np.ndarray:
+        row_count = len(batch)
+        padded_size = max(1, self.ranks.max_of(row_count))
+        packed = batch.padded_slice(slice(0, row_count), padded_size).expand_steps(self.layout)
         pooled = self.tables.pooled_for_scoring(self.tables.send(packed))
-        outputs = torch.zeros(len(batch), self.tasks.width)
-        if row_count := local.stop - local.start:
-            outputs[local] = ModelWithEncoder(self.model)(
-                pooled[:row_count], self.transfers.upload(packed.numbers[:row_count])
-            ).cpu()
-        return self.ranks.all_reduce(outputs).numpy()
+        if not row_count:
+            return np.zeros((0, self.tasks.width), np.float32)
+        outputs = ModelWithEncoder(self.model)(pooled[:row_count], self.transfers.upload(packed.numbers[:row_count]))
+        return outputs.float().cpu().numpy().reshape(row_count, self.tasks.width)

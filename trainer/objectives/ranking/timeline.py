@@ -85,7 +85,7 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
         return pooled.grad
 
     @torch.no_grad()
-    def outputs(self, batch: PackedBatch) -> np.ndarray:
+    def local_outputs(self, batch: PackedBatch) -> np.ndarray:
         row_shape = (self.tasks.width,)
         outputs = score_with_timelines(
             self.tables, self.model.sequencer, batch.unpack(), ModelWithEncoder(self.model), row_shape

@@ -70,12 +70,16 @@ class RetrievalObjective(Objective[Batch]):
         sampler = NegativeSampler(dataset.spec.negatives, catalogue.event_counts, positive_counts, hard)
         self.items = EpochItems(catalogue, inputs, sampler, dataset.hard_negatives)
 
-    def tower_vectors(self, tower: TowerName, inputs: FeatureBatch) -> Tensor:
-        return self.towers.vectors(tower, inputs, self._run_tower)
+    @torch.no_grad()
+    def local_tower_vectors(self, tower: TowerName, inputs: FeatureBatch) -> Tensor:
+        size, row_count = self.layout.scoring_batch_size, len(inputs)
+        starts = range(0, max(1, self.ranks.max_of(row_count)), size)
+        parts = (inputs[min(start, row_count) : min(start + size, row_count)] for start in starts)
+        return torch.cat([self._run_tower(tower, self.towers.join_sides(len(part), part)) for part in parts])
 
     @abstractmethod
     def _run_tower(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
-        """Returns one tower's vectors for one scoring batch, whose rows have both towers' features."""
+        """Returns one tower's vectors for this rank's rows of a scoring batch, which have both towers' features."""
 
     def _pack(self, inputs: FeatureBatch) -> PackedBatch:
         return PackedBatch.pack(inputs, self._weighted, bool(self.layout.stepped_id_features))

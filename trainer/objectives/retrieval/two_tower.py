@@ -144,8 +144,7 @@ class TwoTowerObjective(RetrievalObjective[TwoTowerBatch]):
         return pooled.grad.addcmul_(pooled.detach(), decay).contiguous()
 
     def _run_tower(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
-        local, padded_size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
-        packed = self._pack(rows).padded_slice(local, padded_size).expand_steps(self.layout)
+        padded_size = max(1, self.ranks.max_of(len(rows)))
+        packed = self._pack(rows).padded_slice(slice(0, len(rows)), padded_size).expand_steps(self.layout)
         pooled = self.tables.pooled_for_scoring(self.tables.send(packed))
-        vectors = self.towers.run_tower(tower, pooled, self.transfers.upload(packed.numbers))
-        return _AllGather.apply(vectors[: local.stop - local.start], local, len(rows), self.ranks)
+        return self.towers.run_tower(tower, pooled, self.transfers.upload(packed.numbers))[: len(rows)].float()

@@ -32,6 +32,10 @@ ENTRYPOINT ["tini", "-s", "--", "bash", "/opt/entrypoint.sh"]
 
 # Training and serving on GPUs. torch's wheels bring CUDA, so the host needs only NVIDIA's driver and container toolkit.
 FROM base AS trainer
+# Triton compiles a launcher for each kernel at run time, and `train.compile` also compiles C++.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=wheels,source=/wheels,target=/wheels \
     pip install --no-cache-dir --constraint /wheels/constraints.txt "$(echo /wheels/recmill-*.whl)[cuda]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

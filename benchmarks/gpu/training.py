@@ -104,7 +104,7 @@ def _model_agreement(model_type: str, device: torch.device, tables_in_files: boo
         batch_size, events = 64, 6 if model_type in ("din", "mind") else 0
     pipelines = {
         precision: simulated_pipeline(
-            model, SGD | {"batch_size": batch_size, "precision": precision}, 256, events=events
+            model, SGD | {"batch_size": batch_size, "precision": precision, "tf32": False}, 256, events=events
         )
         for precision in (TOLERANCES if model_type in TIMED_TYPES else ["fp32"])
     }

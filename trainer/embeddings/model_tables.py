@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainer.batch.bags import Bags
@@ -36,6 +37,7 @@ class ModelTables(Mapping[str, EmbeddingTable]):
         self.layout = model.front.layout
         self.ranks = ranks
         self.transfers = Transfers(ranks.device)
+        self._host_transfers = Transfers(torch.device("cpu"))
         self.steps = 0
         """How many training steps the model has taken, over all jobs."""
         self.backend: TableBackend = (
@@ -108,7 +110,8 @@ class ModelTables(Mapping[str, EmbeddingTable]):
     def send(self, batch: PackedBatch) -> tuple[Any, ...]:
         """Starts the all-to-all of this rank's ids. `backend.pooled`
         takes the result, and gives their embeddings."""
-        return self.backend.send(to_keyed_jagged(batch, self.transfers.upload))
+        transfers = self._host_transfers if self.backend.takes_ids_on_host else self.transfers
+        return self.backend.send(to_keyed_jagged(batch, transfers.upload))
 
     def pooled_for_scoring(self, sent_ids: tuple[Any, ...]) -> Tensor:
         """Returns the embeddings [rows, slots, dim] for a forward pass that no backward pass will follow."""

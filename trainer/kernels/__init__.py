@@ -4,6 +4,7 @@
 - `simd`, `prefetch`: LLVM intrinsics for compiled loops.
 - `linear`, `dot_interaction`, `factorization_machine`: layers of the MLP, of DLRM and of DeepFM.
 - `embedding_bags`: the embedding lookup, fused with its Adagrad update.
+- `fbgemm_build`: whether fbgemm's kernels, which take their place on a GPU, can run there.
 
 The kernels cast indices to `uint64`, which spares numba its check for negative ones.
 """

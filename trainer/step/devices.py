@@ -5,10 +5,12 @@ from pathlib import Path
 
 import torch
 
+from features.runtime.console import plural
 from features.runtime.errors import RecmillError
 from trainer.distributed.host_memory import host_memory
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.placement.plan import Machine
+from trainer.kernels.fbgemm_build import require_fbgemm_for
 
 DEVICE_FILES = Path("/dev")
 """NVIDIA's driver has a file here for each GPU. A container has only those of the GPUs that it was given."""
@@ -16,8 +18,6 @@ DEVICE_FILES = Path("/dev")
 
 def choose_device(setting: str) -> torch.device:
     """Resolves `train.device`. `auto` is the CPU only if there is no GPU: one that cannot be used is an error."""
-    import fbgemm_gpu
-
     if setting == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -31,14 +31,15 @@ def choose_device(setting: str) -> torch.device:
         raise RecmillError(
             "train.device is cuda, but torch finds no GPU. Check nvidia-smi, or set train.device to cpu."
         )
-    if getattr(fbgemm_gpu, "__variant__", "") == "cpu":
+    index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    if index >= torch.cuda.device_count():
         raise RecmillError(
-            "There is a GPU, but fbgemm is the CPU build. Set train.device to cpu, or replace the build:\n"
-            "  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && pip install fbgemm-gpu==1.8.0"
+            f"LOCAL_RANK is {index}, but torch finds {plural(torch.cuda.device_count(), 'GPU')} on this machine. "
+            "Start at most one rank for each GPU."
         )
-    return torch.device(
-        "cuda", int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
-    )
+    device = torch.device("cuda", index)
+    require_fbgemm_for(device, "Set train.device to cpu")
+    return device
 
 
 def _has_a_gpu() -> bool:

@@ -3,7 +3,7 @@
 import math
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from trainer.embeddings.storage.shards import all_finite
 from trainer.evaluation.base import EvalModel
 from trainer.models.base import DenseModel
 from trainer.objectives.base import Objective, StepSums, TrainBatch
+from trainer.step.compiling import CompiledMethods, require_compiler, tf32_matmul
 from trainer.step.optimizers import DenseOptimizers
 
 INITIAL_LOSS_SCALE = 2.0**16
@@ -60,11 +61,13 @@ class TrainStep:
         self.ranks = ranks
         self.loss_scale = INITIAL_LOSS_SCALE
         """Used only at fp16."""
+        require_compiler(model, ranks.device, self.settings.compile)
         self.tables = ModelTables(pipeline, model, plan, ranks, shard_stores)
         self.model = model.to(ranks.device)
         self.optimizers = DenseOptimizers(model, self.settings.dense_optimizer, self.settings.schedule)
         objective_class = pkgutil.resolve_name(pipeline.model.family.objective)
         self.objective: Objective[Any] = objective_class(pipeline, model, self.tables)
+        self._compiled = CompiledMethods(model) if self.settings.compile else None
 
         slots_by_table = self.tables.layout.slot_names_by_table
         is_frozen = [self.settings.table(table).frozen for table, slots in slots_by_table.items() for _ in slots]
@@ -99,7 +102,7 @@ class TrainStep:
 
         The tables' backward pass is also their update. So the dense part goes first, by itself, and the embeddings'
         gradient is accumulated, clipped and checked like any other before it reaches the tables. The host waits for the
-        device only with Pareto weights, or with fp16, where an overflow must be known at once.
+        device only with fp16, where an overflow must be known at once.
         """
         settings, sparse, sharded = self.settings, self.settings.sparse_optimizer, self.tables.backend
         batch.wait_for_upload()
@@ -111,7 +114,11 @@ class TrainStep:
         scale = self.loss_scale if settings.precision == "fp16" else 1
         self._buffer.zero_()
         self._seed_random_state()
-        table_gradient = self.objective.backward(batch, pooled.detach(), scale, self._sums)
+        with (
+            tf32_matmul(settings.tf32) if self.ranks.device.type == "cuda" else nullcontext(),
+            self._compiled.in_use() if self._compiled else nullcontext(),
+        ):
+            table_gradient = self.objective.backward(batch, pooled.detach(), scale, self._sums)
         if len(self._frozen_slots):
             table_gradient.index_fill_(1, self._frozen_slots, 0)
         self._squared_norm += torch.dot(table_gradient.view(-1), table_gradient.view(-1))

@@ -96,6 +96,11 @@ class SparseOptimizer(Section):
         """Whether a row without a gradient stays unchanged. fbgemm runs only such optimizers on a CPU."""
         return self.type in ("sgd", "adagrad", "rowwise_adagrad")
 
+    @property
+    def divides_by_norm(self) -> bool:
+        """Whether a row's update is divided by the norm of its gradient or of its moments, as in LAMB and LARS."""
+        return self.type in ("lamb", "partial_rowwise_lamb", "lars_sgd")
+
 
 class ParameterGroup(Section):
     """Optimizer settings for the dense parameters whose names match a pattern."""

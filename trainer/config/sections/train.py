@@ -256,6 +256,13 @@ class TrainSpec(Section):
     model runs on one batch at a time."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The precision of the dense model in training. `fp16` uses loss scaling. Scoring is always in fp32."""
+    tf32: bool = True
+    """Whether training on a GPU may round the inputs of fp32 matrix products to TF32, which has 10 bits of mantissa
+    and runs on the tensor cores. It has no effect on a CPU, on evaluation or on scoring."""
+    compile: bool = False
+    """Whether to run the dense model under `torch.compile` in training. The first steps take longer, and the machine
+    needs gcc on a GPU or g++ on a CPU. Results differ only by rounding, and checkpoints and exports have the same
+    form, so it may change between runs."""
     table_precision: Literal["fp32", "fp16"] = "fp32"
     """The precision in which the embedding tables are held during training."""
 

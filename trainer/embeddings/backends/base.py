@@ -16,6 +16,8 @@ class TableBackend(ABC):
 
     shards: Mapping[str, Sequence[AnyShard]]
     """By table, the shards that this rank initializes, loads and saves."""
+    takes_ids_on_host = False
+    """Whether `send` takes ids that are on the host, and not on the training device."""
 
     @abstractmethod
     def send(self, ids: KeyedJaggedTensor) -> tuple[Any, ...]:

@@ -57,12 +57,15 @@ class PendingPull:
     wait_for_vectors: Callable[[], Tensor]
     vector_of_id: Tensor
     """For each id, which of the pulled vectors is its own."""
-    ids: KeyedJaggedTensor
+    bag_starts: Tensor
+    """[slots * rows]: where each bag begins among the ids."""
+    id_weights: Tensor | None
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         """Does what `Tensor.record_stream` does, for `Transfers.hand_over`."""
-        self.vector_of_id.record_stream(stream)
-        self.ids.record_stream(stream)
+        for tensor in (self.vector_of_id, self.bag_starts, self.id_weights):
+            if tensor is not None:
+                tensor.record_stream(stream)
 
 
 class ParameterServerTables(TableBackend):
@@ -70,6 +73,8 @@ class ParameterServerTables(TableBackend):
 
     To find a batch's distinct rows in one pass, the rows of all tables are numbered end to end as *global rows*.
     """
+
+    takes_ids_on_host = True
 
     def __init__(self, features: FeatureSet, plan: TablePlan, stores: ShardStores, ranks: Ranks) -> None:
         self.stores, self.ranks, self.shards = stores, ranks, stores.shards
@@ -95,7 +100,7 @@ class ParameterServerTables(TableBackend):
 
     def send(self, ids: KeyedJaggedTensor) -> tuple[PendingPull]:
         """Asks each store for the distinct rows that it holds of these ids."""
-        global_rows = ids.values().cpu().numpy() + self._slot_starts.repeat(ids.length_per_key())
+        global_rows = ids.values().numpy() + self._slot_starts.repeat(ids.length_per_key())
         distinct, distinct_of_id = unique_with_inverse(global_rows)
         blocks = np.searchsorted(self._block_starts, distinct, "right") - 1
         owners = self._block_owners[blocks]
@@ -105,19 +110,22 @@ class ParameterServerTables(TableBackend):
         counts = np.bincount(owners, minlength=self._store_count)
         indices = np.split((distinct + self._block_shifts[blocks])[by_owner], np.cumsum(counts)[:-1])
         wait_for_vectors = self.stores.pull(indices, torch.is_grad_enabled())
-        vector_of_id = upload(torch.from_numpy(vector_of_distinct[distinct_of_id]), self.ranks.device)
-        return (PendingPull(indices, wait_for_vectors, vector_of_id, ids),)
+        device, id_weights = self.ranks.device, ids.weights_or_none()
+        vector_of_id = upload(torch.from_numpy(vector_of_distinct[distinct_of_id]), device)
+        bag_starts = upload(ids.offsets()[:-1], device)
+        id_weights = None if id_weights is None else upload(id_weights, device)
+        return (PendingPull(indices, wait_for_vectors, vector_of_id, bag_starts, id_weights),)
 
     def pooled(self, sent: tuple[PendingPull]) -> Tensor:
         """Waits for the pulled vectors, and pools them into [rows, slots, dim]."""
         (pull,) = sent
-        ids, vectors = pull.ids, upload(pull.wait_for_vectors(), self.ranks.device)
+        vectors = upload(pull.wait_for_vectors(), self.ranks.device)
         if torch.is_grad_enabled():
             self._awaiting_gradients.append((pull, vectors.requires_grad_()))
         bags = torch.nn.functional.embedding_bag(
-            pull.vector_of_id, vectors, ids.offsets()[:-1], mode="sum", per_sample_weights=ids.weights_or_none()
+            pull.vector_of_id, vectors, pull.bag_starts, mode="sum", per_sample_weights=pull.id_weights
         )
-        return bags.view(len(self._slot_starts), ids.stride(), vectors.shape[1]).transpose(0, 1).contiguous()
+        return bags.view(len(self._slot_starts), -1, vectors.shape[1]).transpose(0, 1).contiguous()
 
     def finish_step(self) -> None:
         """Pushes the gradients. Stores sum those of the ranks, so dividing gives the mean that torchrec takes."""

@@ -1,5 +1,6 @@
 """The tables under torchrec's `DistributedModelParallel`, with the sparse optimizer fused into fbgemm."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.types import ShardingPlan
 
 from features.config.feature_set import FeatureSet
 from trainer.batch.input_layout import InputLayout
@@ -22,6 +24,14 @@ from trainer.embeddings.storage.shard_store import EPSILON, FUSED_OPTIMIZERS
 from trainer.embeddings.storage.shards import Shard
 from trainer.kernels.dispatch import MIN_KERNEL_ROWS
 from trainer.kernels.embedding_bags import AdagradBags
+
+NORM_GUARD_DECAY = 1e-8
+NORM_GUARD_GRADIENT = 1e-18
+"""fbgemm's LAMB and LARS divide by a norm that is 0 for a row whose gradient is 0, which makes the row NaN.
+
+So they get a weight decay and an addition to every gradient, both too small to change any other row. The decay covers
+ids whose weight in their bag is 0. The addition covers rows of zeros, and rows that the decay has shrunk to nearly 0.
+"""
 
 
 class TorchrecTables(TableBackend):
@@ -37,11 +47,12 @@ class TorchrecTables(TableBackend):
         self.dim, self.lr = dim, optimizer.lr
         self._slot_names = InputLayout(features).all_slot_names
         self._slot_order: Tensor | None = None
+        self._guards_norms = optimizer.divides_by_norm
         self._has_cached_tables = plan.has_cached_tables
         self.module = DistributedModelParallel(
             nn.ModuleDict({"bags": embedding_bag_collection(features, dim, settings)}),
             device=device,
-            plan=plan.torchrec,
+            plan=_with_local_shards_on(device, plan.torchrec),
             sharders=[AnyShardingSharder(fused_params=_fused_params(settings, device))],
             init_data_parallel=False,
         )
@@ -94,6 +105,12 @@ class TorchrecTables(TableBackend):
 
     def pooled(self, sent: tuple[Any, ...]) -> Tensor:
         """Returns [rows, slots, dim]. Its backward pass updates the sharded tables."""
+        pooled = self._look_up(sent)
+        if self._guards_norms and pooled.requires_grad:
+            pooled.register_hook(lambda gradient: gradient + NORM_GUARD_GRADIENT)
+        return pooled
+
+    def _look_up(self, sent: tuple[Any, ...]) -> Tensor:
         if self._only_kernel:
             (ids,) = sent
             if self._adagrad and ids.stride() >= MIN_KERNEL_ROWS and torch.is_grad_enabled():
@@ -146,6 +163,19 @@ class TorchrecTables(TableBackend):
             kernel.reset_cache_states()
 
 
+def _with_local_shards_on(device: torch.device, plan: ShardingPlan) -> ShardingPlan:
+    """Returns the plan with this rank's shards on the device that the rank really has.
+
+    The planner assumes that a machine's nth rank has `cuda:n`, but Ray shows every rank its GPU as `cuda:0`.
+    """
+    plan, rank = copy.deepcopy(plan), torch.distributed.get_rank()
+    for table in plan.plan["bags"].values():
+        for shard in table.sharding_spec.shards if table.sharding_spec else ():
+            if shard.placement.rank() == rank:
+                shard.placement = torch.distributed._remote_device(f"rank:{rank}/{device}")
+    return plan
+
+
 def _fused_params(settings: TrainSpec, device: torch.device) -> dict[str, Any]:
     params = {
         "optimizer": FUSED_OPTIMIZERS[settings.sparse_optimizer.type],
@@ -154,6 +184,8 @@ def _fused_params(settings: TrainSpec, device: torch.device) -> dict[str, Any]:
         # It draws from a generator that no checkpoint can hold, and on a CPU a resumed job must match bit for bit.
         "stochastic_rounding": device.type == "cuda",
     }
+    if settings.sparse_optimizer.divides_by_norm:
+        params["weight_decay"] = NORM_GUARD_DECAY
     if device.type == "cpu":
         params["bounds_check_mode"] = BoundsCheckMode.NONE  # the reader has checked every id against its table
     return params

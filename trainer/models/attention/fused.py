@@ -117,8 +117,9 @@ def _launch(
         *(heads, mask.context_length, mask.window or NO_WINDOW, mask.always_visible, max_length, scale),
     )
     options = {"DQ": q.shape[2], "DV": v.shape[2], "BIAS": has_bias, "APPROXIMATE": is_half}
-    # Three TF32 products keep float32's accuracy, on the tensor cores.
-    options["PRECISION"] = None if is_half else "tf32x3"
+    # Where torch may not round to TF32, three TF32 products keep float32's accuracy on the tensor cores.
+    float32_precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    options["PRECISION"] = None if is_half else float32_precision
     if stage == "grad_kv":
         kernel = key_block_kernel
     else:

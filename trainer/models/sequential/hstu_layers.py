@@ -10,6 +10,7 @@ from torch.nn.functional import layer_norm, silu
 
 from trainer.models.attention.dispatch import attention
 from trainer.models.attention.masks import TIME_BUCKETS, AttentionMask, RelativeBias
+from trainer.models.sequential.stack import run_uncompiled
 
 EPSILON = 1e-6
 
@@ -35,7 +36,7 @@ class ResearchLayer(nn.Module):
         projected = silu(self.project(layer_norm(tokens, tokens.shape[1:], eps=EPSILON)))
         u, v, q, k = projected.unflatten(1, (4, self.heads, -1)).unbind(1)
         bias = RelativeBias(self.by_place, self.by_time, key_times, query_times)
-        attended = attention(q, k, v, mask, 1, self.max_length, bias).flatten(1)
+        attended = run_uncompiled(attention, q, k, v, mask, 1, self.max_length, bias).flatten(1)
         gated = u.flatten(1) * layer_norm(attended, attended.shape[1:], eps=EPSILON)
         return tokens + self.output(self.dropout(gated))
 
@@ -62,5 +63,5 @@ class ProductionLayer(nn.Module):
         """[tokens, width] -> [tokens, width]"""
         u, v, q, k = self.project(self.before(tokens)).unflatten(1, (4, self.heads, -1)).unbind(1)
         u = silu(u).flatten(1)
-        attended = attention(q, k, v, mask, self.scale, self.max_length, None).flatten(1)
+        attended = run_uncompiled(attention, q, k, v, mask, self.scale, self.max_length, None).flatten(1)
         return tokens + self.output(self.dropout(torch.cat([u, attended, u * self.after(attended)], 1)))

@@ -10,7 +10,7 @@ from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
 from trainer.models.inputs import ModelInputs
 from trainer.models.sequential.next_item import NextItemModel
-from trainer.models.sequential.stack import run_layer
+from trainer.models.sequential.stack import run_layer, run_uncompiled
 
 MIN_BUCKET_LENGTH = 32
 """Sequences are grouped by length in powers of two. All those up to this length form one group."""
@@ -86,7 +86,7 @@ class SASRecBlock(nn.Module):
         """[tokens, width] -> [tokens, width]"""
         normed = self.norm(tokens)
         qkv = torch.cat([self.queries(normed), self.pairs(tokens)], 1).unflatten(1, (3, self.heads, -1))
-        attended = attend(qkv, self.dropout if self.training else 0.0)
+        attended = run_uncompiled(attend, qkv, self.dropout if self.training else 0.0)
         tokens = self.norm(normed + self.output(attended.flatten(1)))
         return tokens + self.feed(tokens)
 

@@ -41,6 +41,13 @@ class StackConfig(Section):
         return self.head_dim or width // self.heads
 
 
+def run_uncompiled(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Calls the function outside `torch.compile`, which would compile an attention anew for each batch's lengths."""
+    if torch.compiler.is_compiling():  # as a decorator, `disable` would import the compiler into every process
+        return torch.compiler.disable(function)(*inputs)
+    return function(*inputs)
+
+
 def run_layer(layer: Callable[..., Tensor], *inputs: Any, recompute: bool) -> Tensor:
     """Calls the layer. With `recompute` only its inputs are saved, and the backward pass runs it again."""
     if recompute and torch.is_grad_enabled():

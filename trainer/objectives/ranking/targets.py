@@ -75,7 +75,9 @@ class Targets:
     def __getitem__(self, rows: slice) -> "Targets":
         if rows.stop - rows.start == len(self):
             return self
-        renumbered = {name: indices[rows].unique(return_inverse=True)[1] for name, indices in self.sessions.items()}
+        # A loss needs session indices below its row count. `unique` would give such, but would wait for the device.
+        sessions = {name: indices[rows] for name, indices in self.sessions.items()}
+        renumbered = {name: torch.searchsorted(indices.sort().values, indices) for name, indices in sessions.items()}
         labels, weights = self.labels[:, rows], self.weights[:, rows]
         return Targets(self.tasks, labels, weights, self.row_weights[rows], renumbered, self.logit_shift)
 

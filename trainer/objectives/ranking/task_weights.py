@@ -1,6 +1,6 @@
 """How much each task's loss counts: as configured, or Pareto-efficient (Lin et al., 2019)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from trainer.config.tasks import Tasks
+from trainer.distributed.transfers import Transfers
 
 STATE_KEY = "task weights/products"
 MOMENTUM = 0.9
@@ -35,11 +36,19 @@ class TaskWeights:
         self.names = [task.name for task in tasks]
         self.configured = np.array([task.weight for task in tasks], float)
         self.min_weights = np.array([task.min_weight for task in tasks], float)
-        self.values = torch.tensor(self.configured, dtype=torch.float32, device=device)
-        """[tasks]: the weights for the next step."""
+        self._transfers = Transfers(device)
+        self._values = self._transfers.upload(self.configured.astype(np.float32))
+        self._read_products: Callable[[], list[float]] | None = None
+        """Gives the last step's `gradient_products`, if they have not been taken in yet."""
         self.is_adaptive = pareto and len(tasks) > 1
         self.products = torch.zeros((len(tasks), len(tasks)) if self.is_adaptive else (0, 0))
         """The running mean of `gradient_products`."""
+
+    @property
+    def values(self) -> Tensor:
+        """[tasks]: the weights for this step."""
+        self._take_in_products()
+        return self._values
 
     def gradient_products(self, task_losses: Tensor, embeddings: Tensor) -> Tensor:
         """Returns the dot products of the tasks' gradients, [tasks * tasks]. They can be summed over ranks."""
@@ -49,9 +58,16 @@ class TaskWeights:
         return (gradients @ gradients.T).flatten()
 
     def update(self, gradient_gram: Tensor) -> None:
-        """Takes in a step's `gradient_products`, unless they overflowed, and sets `values`."""
-        gradient_gram = gradient_gram.cpu().view_as(self.products)
-        if gradient_gram.isfinite().all():
+        """Starts to download a step's `gradient_products`. They are read once the next forward pass is queued."""
+        self._take_in_products()
+        self._read_products = self._transfers.download(gradient_gram.flatten())
+
+    def _take_in_products(self) -> None:
+        if not self._read_products:
+            return
+        gradient_gram = torch.tensor(self._read_products()).view_as(self.products)
+        self._read_products = None
+        if gradient_gram.isfinite().all():  # fp16 may have overflowed
             self.products.lerp_(gradient_gram, 1 - MOMENTUM)
             self._solve()
 
@@ -63,7 +79,7 @@ class TaskWeights:
         if weights[active].any():
             total = weights[active].sum()
             weights[active] = pareto_weights(gradient_gram[np.ix_(active, active)], self.min_weights[active], total)
-        self.values.copy_(torch.from_numpy(weights))
+        self._values = self._transfers.upload(weights.astype(np.float32))
 
     def diagnostics(self) -> dict[str, float]:
         """Returns each `task_weight/<task>`, if the weights adapt."""
@@ -73,10 +89,12 @@ class TaskWeights:
 
     def state(self) -> dict[str, Tensor]:
         """Returns what a checkpoint must keep."""
+        self._take_in_products()
         return {STATE_KEY: self.products} if self.is_adaptive else {}
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Resumes from `state`. A checkpoint that was trained with fixed weights has none."""
         if self.is_adaptive and STATE_KEY in state:
+            self._read_products = None
             self.products.copy_(state[STATE_KEY])
             self._solve()

@@ -7,8 +7,10 @@ import torch
 from features.config.feature_set import FeatureSet
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import to_keyed_jagged
+from trainer.config.sections.optimizers import SPARSE_STATE
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.process_group import join_ranks
+from trainer.embeddings.backends import torchrec_tables
 from trainer.embeddings.backends.torchrec_tables import TorchrecTables
 from trainer.embeddings.placement.plan import Machine
 from trainer.embeddings.placement.torchrec_planner import plan_tables
@@ -39,3 +41,57 @@ def test_fused_optimizers_update_as_their_formulas_do(kind):
         squares = weight.grad.square()
         scale = {"sgd": 1, "adagrad": squares.sqrt() + 1e-8, "rowwise_adagrad": squares.mean(1, True).sqrt() + 1e-8}
         torch.testing.assert_close(weights[name], weight - 0.1 * weight.grad / scale[kind])
+
+
+def test_shards_go_to_the_ranks_device_whichever_the_planner_names():
+    """Under Ray the plan names cuda:1 where the rank has cuda:0. Here it names cuda:0 where the rank has the CPU."""
+    settings, device = TrainSpec(), torch.device("cpu")
+    plan = plan_tables(FEATURES, 4, settings, Machine("cuda", 1, 1, GB, GB))
+    with join_ranks(device):
+        tables = TorchrecTables(FEATURES, 4, settings, plan, device)
+    assert [shard.tensors["weight"].device for (shard,) in tables.shards.values()] == [device, device]
+
+
+def lamb_step(row, moments, gradient, step, decay):
+    """fbgemm's LAMB, in float32."""
+    moments[0] = 0.9 * moments[0] + 0.1 * gradient
+    moments[1] = 0.999 * moments[1] + 0.001 * gradient**2
+    update = moments[0] / (1 - 0.9**step) / (np.sqrt(moments[1] / (1 - 0.999**step)) + 1e-8) + decay * row
+    return row - 0.05 * np.sqrt(row @ row) / np.sqrt(update @ update) * update
+
+
+def lars_step(row, moments, gradient, step, decay):
+    """fbgemm's LARS, in float32."""
+    rate = 0.05 * 0.001 * np.sqrt(row @ row) / (np.sqrt(gradient @ gradient) + decay * np.sqrt(row @ row))
+    moments[0] = 0.9 * moments[0] + rate * (gradient + decay * row)
+    return row - moments[0]
+
+
+@pytest.mark.parametrize(("kind", "formula"), [("lamb", lamb_step), ("lars_sgd", lars_step)])
+def test_a_row_without_a_gradient_stays_finite_under_lamb_and_lars(kind, formula, monkeypatch):
+    """fbgemm has these only for a GPU. So SGD shows which gradient a row gets, and their formulas do the rest."""
+    settings, device = TrainSpec(sparse_optimizer={"type": kind, "lr": 1}), torch.device("cpu")
+    monkeypatch.setitem(torchrec_tables.FUSED_OPTIMIZERS, kind, torchrec_tables.FUSED_OPTIMIZERS["sgd"])
+    monkeypatch.setitem(SPARSE_STATE, kind, ())
+    batch = PackedBatch(["type", "b"], np.array([0, 0]), np.array([0, 1, 2]), None, np.empty((1, 0)))
+    with join_ranks(device):
+        plan = plan_tables(FEATURES, 4, settings, Machine("cuda", 1, 1, GB, GB))
+        tables = TorchrecTables(FEATURES, 4, settings, plan, device)
+        weight = tables.shards["b"][0].tensors["weight"].zero_()
+        (tables.pooled(tables.send(to_keyed_jagged(batch))) * 0).sum().backward()
+    added, decay = -weight[0].numpy(), tables._fused_kernels[0].optimizer_args.weight_decay
+
+    def train(row, gradient, decay, steps):
+        moments = np.zeros((2, 4), np.float32)
+        for step in range(1, steps + 1):
+            row = formula(row, moments, gradient, step, decay)
+        return row
+
+    zeros, row = np.zeros(4, np.float32), np.float32([0.01, -0.02, 0.005, 0.01])
+    with np.errstate(all="ignore"):
+        assert np.isnan(train(row, zeros, 0, 1)).all()
+    assert np.abs(train(row, added, decay, 3000)).max() < 0.1
+    assert np.isfinite(train(zeros, added, decay, 10)).all()
+    assert np.isfinite(train(row, zeros, decay, 10)).all()  # an id whose weight in its bag is 0
+    gradient = np.float32([1e-5, 2e-5, -1e-5, 3e-6])
+    assert train(row, gradient + added, decay, 10) == pytest.approx(train(row, gradient, 0, 10), rel=1e-5)

@@ -80,7 +80,7 @@ def parse_for_arrow(text: str, origin: str) -> Expression:
     if part := first_unsupported_part(expression):
         raise ValueError(
             f'{origin}: "{part}" is not in the part of Spark SQL that features can use, as they also run without '
-            "Spark. docs/features.md lists that part; for more, use `type: python`."
+            "Spark. docs/reference/expressions.md lists that part; for more, use `type: python`."
         )
     return expression
 

@@ -41,7 +41,7 @@ def require_plain_sql(pipeline: Pipeline) -> None:
         if part := first_unsupported_part(expression):
             raise RecmillError(
                 f'{expression.origin}: only Spark can work out "{part}", and the stream runs without it. '
-                "docs/features.md lists the part of Spark SQL that it knows."
+                "docs/reference/expressions.md lists the part of Spark SQL that it knows."
             )
 
 

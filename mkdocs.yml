@@ -88,6 +88,7 @@ nav:
           - how-to/airflow.md
           - how-to/run-on-a-cluster.md
           - how-to/backfill.md
+          - how-to/fix-a-broken-day.md
           - how-to/roll-back.md
           - how-to/delete-a-user.md
           - how-to/monitor-and-clean-up.md

@@ -1,4 +1,4 @@
-"""The store: daily partitions and their state, under one folder or URI. docs/store.md describes the format.
+"""The store: daily partitions and their state, under one folder or URI. See docs/reference/stored-formats.md.
 
 - `versioned`, `manifest`: the JSON records. A day is committed by writing its manifest.
 - `store`: `Store`, which knows where files are, commits days and reads their rows.

@@ -1,4 +1,4 @@
-"""The manifest, which commits a day, and the records in it. Field names are stored keys: see docs/store.md.
+"""The manifest, which commits a day. Field names are stored keys: see docs/reference/stored-formats.md.
 
 Times are microseconds since 1970. "Past" in a stored name means point-in-time. A `chain` lists the files that hold some
 state (see `chains`), and a `serial` numbers the commits of the whole store in order.

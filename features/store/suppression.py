@@ -1,6 +1,6 @@
 """The suppression list: the keys of ids that `recmill forget` has removed, and that no later job may bring back.
 
-Each use of the command stores a numbered request under suppressed/. docs/store.md has the format.
+Each use of the command stores a numbered request under suppressed/. docs/reference/stored-formats.md has the format.
 """
 
 import re

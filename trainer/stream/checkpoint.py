@@ -1,4 +1,4 @@
-"""Locates the stream's checkpoints, and reads what they hold beside the model. docs/store.md describes the format."""
+"""Locates the stream's checkpoints, and reads their extra files. docs/reference/stored-formats.md has the format."""
 
 import uuid
 import zlib

@@ -23,7 +23,10 @@ Entry = namedtuple("Entry", "count seen weight")
 
 
 def admission_draw(seed, day, key):
-    """The number in [0, 1) that decides a key's admission, by the formula in docs/store.md. Days count from 1970."""
+    """The number in [0, 1) that decides a key's admission, as in docs/reference/stored-formats.md.
+
+    Days count from 1970.
+    """
 
     def mix(h):
         for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):

@@ -1,4 +1,4 @@
-"""The files of an export, and their readers. docs/store.md describes the formats.
+"""The files of an export, and their readers. docs/reference/stored-formats.md describes the formats.
 
 row_format  how a table's rows are stored at each precision
 export      the export's record and state records, and checksummed access to its files

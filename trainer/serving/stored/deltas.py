@@ -1,4 +1,7 @@
-"""Deltas: what a stream has changed in a model's weights, as files beside its export. docs/store.md has the format."""
+"""Deltas: what a stream has changed in a model's weights, as files beside its export.
+
+docs/reference/stored-formats.md has the format.
+"""
 
 import re
 import zlib

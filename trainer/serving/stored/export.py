@@ -1,4 +1,4 @@
-"""An export's records, and checksummed access to its files wherever they lie. docs/store.md describes the format."""
+"""An export's records, and checksummed access to its files. docs/reference/stored-formats.md has the format."""
 
 import re
 import zlib

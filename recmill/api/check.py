@@ -67,11 +67,12 @@ def _check_feature(
         auc = leakage.single_feature_auc(column.filter(has_label), labels[task.name][has_label])
         if auc and auc >= leakage.SUSPICIOUS_AUC:
             warnings.append(
-                f"{name} all but equals label {task.label} (AUC {auc:.3f} alone). Is it known when you score?"
+                f"{name} alone predicts the label {task.label} almost perfectly (AUC {auc:.3f}), so it may leak the "
+                "label. Remove it unless its value is known before the event."
             )
         aucs.append(auc)
     if distinct_count <= 1 and missing_share in (0, 1) and name not in pipeline.data.point_in_time:
-        warnings.append(f"{name} has {'one value' if distinct_count else 'no value'} throughout the sample.")
+        warnings.append(f"{name} {'has the same value' if distinct_count else 'is missing'} in every sampled row.")
     if feature.zch and distinct_count > feature.zch.capacity * feature.zch.layout.buckets:
         warnings.append(
             f"{name} has {distinct_count:,} ids in the sample alone, more than its table holds. Raise zch.size."
@@ -83,20 +84,20 @@ def _check_label(task: Task, labels: np.ndarray, warnings: list[str]) -> str | N
     """A phrase that sums up the task's labels, or None if no row has one. Appends to `warnings`."""
     known_labels = labels[~np.isnan(labels)]
     if task.waits:
-        return f"{task.name} waits for its outcome"
+        return f"the label {task.name} comes later, from another table"
     if not len(known_labels):
-        warnings.append(f"no row of the sample counts for {task.name}.")
+        warnings.append(f"no sampled row has a label for the task {task.name}.")
         return None
     if task.k:
         if not (known_labels > 0).any():
-            warnings.append(f"no row of the sample has {task.label}.")
-        return f"{(known_labels > 0).mean():.1%} have {task.name}, and are learnt from"
+            warnings.append(f"the label {task.label} is not positive in any sampled row.")
+        return f"{task.name} is positive in {(known_labels > 0).mean():.1%} of them, which the model trains on"
     if known_labels.min() == known_labels.max():
-        warnings.append(f"label {task.label} is {known_labels[0]:g} throughout the sample.")
-    among_counted = f" of the {len(known_labels):,} that count" if len(known_labels) < len(labels) else ""
+        warnings.append(f"the label {task.label} is {known_labels[0]:g} in every sampled row.")
+    labelled_rows = f"the {len(known_labels):,} that have this label" if len(known_labels) < len(labels) else "them"
     if task.loss.kind == "binary":
-        return f"{known_labels.mean():.1%}{among_counted} have {task.name}"
-    return f"the mean {task.name}{among_counted} is {known_labels.mean():.3g}"
+        return f"{task.name} is positive in {known_labels.mean():.1%} of {labelled_rows}"
+    return f"{task.name} has a mean of {known_labels.mean():.3g} over {labelled_rows}"
 
 
 def _feature_table(pipeline: Pipeline, report: dict[str, dict[str, Any]]) -> Table:

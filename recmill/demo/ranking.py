@@ -35,7 +35,7 @@ def run_demo(
     """Writes the shop into `folder` and, unless `data_only`, runs it. `recommend` and `stream` add those parts."""
     start_time = time.monotonic()
     if folder.exists() and any(folder.iterdir()) and not (folder / SIMULATION_NOTICE).exists():
-        raise RecmillError(f"{folder} holds files that are not the demo's. Name a new folder: recmill demo FOLDER")
+        raise RecmillError(f"{folder} has files that the demo did not write. Name a new folder: recmill demo FOLDER")
     say(f"Simulating two weeks of a shop in {folder}.")
     environment.require_everything()
     if stream:
@@ -64,10 +64,14 @@ def run_demo(
 
     console = PlainConsole(soft_wrap=True)
     console.print(f"\nA simulated shop: {result['rows']:,} impressions over {len(manifests)} days.\n", style="bold")
+    console.print(
+        "Zero-collision hashing (ZCH) gives each id a separate embedding row. Ids are admitted as they appear,\n"
+        "and evicted when the table is full.\n"
+    )
     console.print(_occupancy_table(manifests))
     model_auc = auc(clicked, scored["score"].to_numpy())
     console.print(
-        f"\nAUC on {last_day_file.stem}: {model_auc:.3f}. "
+        f"\nAUC on {last_day_file.stem}, a day held out from training: {model_auc:.3f}. "
         f"The true probabilities give {result['best_auc']:.3f}, the best possible.\n"
     )
     console.print(_predictions_table(scored))

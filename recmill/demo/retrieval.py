@@ -22,7 +22,7 @@ def show_recommendations(
     console: Console, folder: Path, events: Path, ranker_uri: str, verbose: bool
 ) -> dict[str, Any]:
     """Trains a retrieval model, and prints its items for the busiest user of `events`, before and after ranking."""
-    say("Training a model that retrieves.")
+    say("Training a retrieval model.")
     path = copy_example_pipeline("shop_retrieval", folder)
     pipeline = commands.load_pipeline(path)
     trained = commands.run(pipeline, Days(), verbose=verbose)
@@ -40,7 +40,7 @@ def show_recommendations(
         rows.append([*retrieved_cells, item, category[item], str(retrieved.index(item) + 1), f"{score:.2f}"])
     console.print(
         f"\nFor user {request['user']}, {pipeline.model.type} retrieves {len(retrieved)} of the "
-        f"{trained['export']['items']:,.0f} items, and the ranker orders those.\n",
+        f"{trained['export']['items']:,.0f} items, and the ranking model re-ranks them.\n",
         style="bold",
     )
     headings = [">", "retrieved", "category", "ranked", "category", ">retrieved at", ">chance of a click"]

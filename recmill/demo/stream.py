@@ -33,7 +33,7 @@ def show_stream(console: Console, pipeline_path: Path, events: Path) -> dict[str
             pipeline_path, [f"stream={{brokers: '{broker.address}', topic: {broker.topic}}}"]
         )
         result = commands.stream(pipeline, restart=True, until_caught_up=True)
-    for with_deltas, subject in ((False, "\nThe daily model"), (True, "With the stream's deltas, a server")):
+    for with_deltas, subject in ((False, "\nThe daily model"), (True, "With the stream's updates, a server")):
         uri = f"models:/{pipeline.data.name}@champion"
         served = ModelReloader(uri, pipeline.tracking_uri, sharder=None, poll_seconds=1, deltas=with_deltas).current
         score = served.scorer.predict(request)["score"][0].as_py()

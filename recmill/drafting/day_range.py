@@ -35,7 +35,7 @@ class DayRange:
     def __str__(self) -> str:
         rows = "The rows that were sampled" if self.sampled else "The rows"
         if self.first == self.last:
-            return f"{rows} are all of {self.first}."
+            return f"{rows} are all from {self.first}."
         return f"{rows} span {(self.last - self.first).days + 1:,} days, from {self.first} to {self.last}."
 
     def as_json(self) -> dict[str, str | bool]:

@@ -81,8 +81,8 @@ def draft_pipeline(
 
     path = data if "://" in data else os.path.relpath(data, output.parent)
     lines = [
-        f"# Drafted by `recmill init` from {plural(len(table), 'row')}. Read it through, above all the label and each",
-        "# feature: one that is known only after the event would leak the label.",
+        f"# Drafted by `recmill init` from {plural(len(table), 'row')}. Check the label and each feature.",
+        "# Remove any feature whose value is known only after the event, as it would leak the label.",
         f"name: {_yaml_text('model' if has_day_folders else _identifier(Path(path).name.partition('.')[0]))}",
         "\nsource:",
         f"  path: {_yaml_text(path)}",
@@ -91,11 +91,13 @@ def draft_pipeline(
         lines.append(f"  encoding: {encoding}")
     if layout.columns:
         lines.append(f"  delimiter: {json.dumps(layout.delimiter)}")
-        lines.append(f"  columns: [{', '.join(layout.columns)}]    # it has no header: give these names")
+        lines.append(f"  columns: [{', '.join(layout.columns)}]    # the file has no header, so name its columns here")
     if time:
         lines += [f"  time: {_yaml_text(time.name)}", "  timezone: UTC"]
     elif not has_day_folders:
-        lines.append("  # No column looks like a time, so give the rows a day with --date.")
+        lines.append(
+            "  # No column looks like a time. Name one with `time:`, or run with --date to give all rows a day."
+        )
     if time_format:
         lines.append(f"  time_format: {_yaml_text(time_format)}")
     if conditions := [
@@ -104,21 +106,26 @@ def draft_pipeline(
         if profile and profile.missing_share
     ]:
         lines.append(f"  where: {_yaml_text(' and '.join(conditions))}")
-    lines += ["\nlabels:", f"  {label_key}: {_yaml_text(expression)}    # true for {labels.mean():.0%} of rows"]
-    lines.append("\nfeatures:")
+    lines += ["\n# What the model predicts: a SQL expression over the columns.", "labels:"]
+    lines.append(f"  {label_key}: {_yaml_text(expression)}    # true for {labels.mean():.0%} of rows")
+    lines.append("\n# What it predicts from. `zch` gives each id a separate row of an embedding table of that size.")
+    lines.append("features:")
     for name, definition, comment, enabled in features:
         lines.append(f"  {'' if enabled else '# '}{_yaml_text(name)}: {{{definition}}}    # {comment}")
     if time and "hour" not in {label_key, *(feature.name for feature in features)}:
         lines.append("  # hour: {type: calendar, part: hour}")
     holdout = "1d" if len({file.day for file in files}) > 2 else "20%"
     lines.append("\nmodel: {type: deepfm, embedding_dim: 16}")
-    lines += ["\ntrain:", f"  holdout: {holdout}    # the newest rows; or days (7d), or hours (2h)"]
+    lines += [
+        "\ntrain:",
+        f"  holdout: {holdout}    # the newest data, kept for evaluation: a share (20%), days (7d) or hours (2h)",
+    ]
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     if days:
         say(str(days))
-    say(f"Wrote {output}: label {expression}, {plural(len(enabled_names), 'feature')}. Read it through, and then:")
+    say(f"Wrote {output}: label {expression}, {plural(len(enabled_names), 'feature')}. Review the file, and then run:")
     quoted_output = shlex.quote(str(output))
     date_option = "" if has_day_folders or time else " --date 2025-01-01"
     say(f"  recmill check {quoted_output}\n  recmill run {quoted_output}{date_option}")
@@ -258,7 +265,7 @@ def _define_feature(profile: ColumnProfile, labels: np.ndarray, has_label: np.nd
     distinct_count = profile.distinct_count
     if values is None:
         return "type: id", "left out, as some values are neither ids nor finite numbers", False
-    comment = f"{distinct_count:,} distinct"
+    comment = plural(distinct_count, "distinct value")
     if profile.missing_share >= 0.005:
         comment += f", {profile.missing_share:.0%} missing"
     if profile.is_id:
@@ -288,15 +295,15 @@ def _reason_to_disable(profile: ColumnProfile, values: Ragged, auc: float | None
     if profile.may_be_digit_dates and re.search(_DIGIT_TIME_NAMES, name):
         return "it looks like a time in digits"
     if profile.is_binary and re.search(_OUTCOME_NAMES, name):
-        return "its name suggests another outcome of the event"
+        return "its name suggests a result of the event, which would leak the label"
     if profile.distinct_count < 2:
         return "it has one value or none"
     if profile.is_id and len(values) >= 50 and profile.distinct_count > 0.95 * len(values.values):
-        return "nearly every row has its own value"
+        return "nearly every row has a different value"
     if profile.times is not None and not (profile.is_id and profile.numbers is not None):
         return "it looks like a time"
     if auc and auc >= leakage.SUSPICIOUS_AUC:
-        return "it all but equals the label"
+        return "it predicts the label almost perfectly, and so may leak it"
     return None
 
 

@@ -1,5 +1,5 @@
 # Criteo's display advertising log: will an advert be clicked?
-# The rows have no time, so their day is the one you give:
+# The rows have no time, so give them all one day with --date:
 #   recmill run pipeline.yaml --date 2014-06-01
 # With a file for each day, write `path: logs/{dt}.tsv.gz` and `holdout: 1d`, and give no date.
 name: criteo
@@ -60,7 +60,7 @@ features:
 model: {type: dlrm, embedding_dim: 16}
 
 train:
-  # Chosen on a sample of 17,000 rows. For the whole log, take a batch of some thousands.
+  # Chosen on a sample of 17,000 rows. For the whole log, use a batch size of a few thousand.
   batch_size: 128
   dense_optimizer: {lr: 0.003}
   embedding_l2: 0.01

@@ -1,6 +1,6 @@
 # Two weeks of KuaiRand-Pure, by Gao et al. of Kuaishou (CC BY-SA 4.0): will a user click a video?
 #   recmill run pipeline.yaml
-# Play and stay times and the is_* columns are outcomes. As features they would leak the label.
+# Play and stay times and the is_* columns are known only after the event, so as features they would leak the label.
 name: kuairand
 
 source:

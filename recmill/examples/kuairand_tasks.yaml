@@ -1,7 +1,7 @@
 # Two weeks of KuaiRand-Pure, by Gao et al. of Kuaishou (CC BY-SA 4.0): will a user click a video, watch it for long,
 # or like it?
 #   recmill run tasks.yaml
-# Play and stay times and the is_* columns are outcomes. Features see the labels of strictly earlier events only.
+# Play and stay times and the is_* columns are known only after the event. Features use them from earlier events only.
 name: kuairand_tasks
 store: store-tasks
 
@@ -26,8 +26,8 @@ features:
   tag:      {type: id, separator: ",", zch: {size: 256}}
   duration: {type: raw, input: duration_ms, quantiles: 20}    # of the video, not of the view
 
-  # Each of these is as fresh as the event, so a request must bring them all. For requests of ids alone, delete
-  # `refresh: event` throughout. `recmill score` scores stored days either way.
+  # `refresh: event` computes these up to the moment of each event, so a scoring request must supply their values.
+  # To send only ids, delete it from each. `recmill score` scores stored days either way.
   clicked:       {type: history, input: video, by: user_id, length: 20, where: click = 1, refresh: event}
   user_views:    {type: count, by: user_id, refresh: event, normalizer: log1p}
   hour_views:    {type: count, by: user_id, window: 1h, refresh: event, normalizer: log1p}

@@ -1,6 +1,6 @@
 # MovieLens-1M, by Harper and Konstan of GroupLens (for research only): will a user rate a film 4 or more?
 # This is the usual ranking protocol: ratings of 3 are dropped, and rows are split at random.
-# It has no use for time, so the rows' day is the one you give:
+# The protocol ignores time, so give all rows one day with --date:
 #   recmill run pipeline.yaml --date 2003-02-28
 name: movielens
 

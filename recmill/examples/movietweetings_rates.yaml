@@ -1,5 +1,5 @@
 # MovieTweetings 100K, by Dooms, De Pessemier and Martens (MIT licence): will a user rate a film 8 or more?
-# Beside the ids, it sees how the user and the film had rated and been rated up to the day before.
+# Besides the ids, the model has point-in-time features: the user's and the film's ratings up to the day before.
 #   recmill run rates.yaml
 name: movietweetings_rates
 store: store-rates
@@ -22,7 +22,7 @@ features:
   movie:  {type: id, zch: {size: 16384}}
   genres: {type: id, separator: "|", hash_bucket_size: 256}
 
-  # These see earlier days only. The model carries their state, so a request needs just the user and the film.
+  # These use earlier days only. Their latest values are exported with the model, so a request needs just the ids.
   user_count:  {type: count, by: user, normalizer: log1p}
   user_liked:  {type: rate, input: liked, by: user, smoothing: 3, prior: 0.5, normalizer: zscore}
   user_mean:   {type: rate, input: rating, by: user, smoothing: 3, prior: 7.3, normalizer: zscore}

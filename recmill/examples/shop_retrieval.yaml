@@ -10,7 +10,7 @@ source:
     - {path: items.csv, key: item}
 
 labels:
-  click: clicked = 1          # it learns from the rows where this is 1
+  click: clicked = 1          # the model trains on the rows where this is 1
 
 features:
   user:     {type: id, zch: {size: 4096}}
@@ -18,13 +18,13 @@ features:
   category: {type: id, hash_bucket_size: 1024}
   tags:     {type: id, separator: "|", hash_bucket_size: 1024}
 
-# The items that were shown in the last two days. The others have left the shop, or are yet to come.
+# The catalogue is what can be recommended: here, the items that were shown in the last two days.
 catalogue: {item: item, features: [category, tags], items: events, days: 2}
 
 retrieval:
   user: user
   k: 50
-  ranker: shop                # the champion of pipeline.yaml orders what is retrieved
+  ranker: shop                # the model of pipeline.yaml re-ranks the retrieved items
 
 model: {type: dssm, embedding_dim: 16}
 

@@ -1,6 +1,6 @@
-# MLPerf's DLRMv4, scaled down for a laptop, on files in the schema of Yandex's Yambda. It gives no compliant result.
+# MLPerf's DLRMv4, scaled down for a laptop, on files in the schema of Yandex's Yambda. Its results are not MLPerf-compliant.
 #   recmill run pipeline.yaml
-# The benchmark's rates are for millions of samples. To see it learn from fewer, add:
+# The benchmark's learning rates suit millions of samples. To train on fewer, add:
 #   --restart --set train.schedule.warmup_steps=0
 #   --set train.dense_optimizer.lr=0.003 --set train.sparse_optimizer.lr=0.05
 name: dlrmv4_small
@@ -64,7 +64,7 @@ model:
   layer_dropout: 0.1
 
 train:
-  batch_size: 128             # so the rates are 1e-6 * 128 / 8,192
+  batch_size: 128             # so the learning rates are 1e-6 * 128 / 8,192
   dense_optimizer: {type: adam, lr: 1.5625e-8, betas: [0.95, 0.999]}
   sparse_optimizer: {type: rowwise_adagrad, lr: 1.5625e-8}
   schedule: {warmup_steps: 24000}

@@ -67,7 +67,7 @@ model:
 
 train:
   batch_size: 1024
-  accumulate: 8               # so a step has 8,192 samples, and the rates are 1e-6 * 8,192 / 8,192
+  accumulate: 8               # so a step has 8,192 samples, and the learning rates are 1e-6 * 8,192 / 8,192
   precision: bf16
   dense_optimizer: {type: adam, lr: 1.0e-6, betas: [0.95, 0.999]}
   sparse_optimizer: {type: rowwise_adagrad, lr: 1.0e-6}

@@ -5,7 +5,7 @@ import pytest
 from tests.docs.fragments import merge
 from tests.docs.pages import PageError
 from tests.docs.running import run_page
-from tests.docs.shown_output import missing_lines
+from tests.docs.shown_output import has_figures, missing_lines
 from tests.docs.validation import recmill_commands, validate_page
 
 
@@ -75,6 +75,12 @@ def test_shown_output_may_differ_only_in_numbers_spacing_and_what_it_leaves_out(
     output = "Built 14 days of 140,000 rows in /tmp/store.\nAUC   0.71"
     assert missing_lines("Built 3 days of 9 rows in ….\n…\nAUC 0.5", output) == []
     assert missing_lines("Built 3 days\nWrote 3 days\nAUC high", output) == ["Wrote 3 days", "AUC high"]
+
+
+def test_figures_can_be_compared_too():
+    output = "Wrote 1,080 rows in 9 s.\n user   3,308   0.694\n movie  4,707   0.679"
+    assert has_figures("Wrote 1,080 rows in …", output) and has_figures("movie 4,707 0.681", output)
+    assert not has_figures("Wrote 1,081 rows in …", output) and not has_figures("movie 4,707 0.694", output)
 
 
 def test_folders_variables_and_files_carry_over_between_fences(check):

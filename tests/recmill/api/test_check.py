@@ -42,7 +42,7 @@ def test_check_needs_no_java_warns_of_a_leak_and_writes_nothing(tmp_path):
     result = json.loads(process.stdout)
     assert result["rows"] == sum(row["user"] is not None for row in rows)
     assert [warning.split(" (")[0].split(" in the")[0] for warning in result["warnings"]] == [
-        "stay all but equals label click",
+        "stay alone predicts the label click almost perfectly",
         f"unique has {result['features']['unique']['distinct']} ids",
     ]
     assert 0 < result["features"]["seen"]["missing"] < 1

@@ -38,7 +38,7 @@ def assert_plain_error(process, message):
         (f"fg pipeline.yaml --date {DAY2}", f"No rows for {DAY2}"),
         ("fg pipeline.yaml --date tomorrow", "not a date"),
         ("ui pipeline.yaml", "no runs to show"),
-        ("demo .", "not the demo's"),
+        ("demo .", "that the demo did not write"),
         ("data get criteoo", 'Did you mean "criteo"'),
     ],
 )

@@ -52,7 +52,7 @@ def test_a_draft_finds_what_each_column_is(tmp_path, form):
         "price": "raw",
     }
     assert features["genres"].separator == "|"
-    assert "left out, as it all but equals the label" in project.path.read_text()
+    assert "left out, as it predicts the label almost perfectly, and so may leak it" in project.path.read_text()
     assert check_pipeline(project.load())["warnings"] == []
 
 

@@ -1,4 +1,4 @@
-"""Measurements of quality, speed and memory. docs/benchmarks.md and docs/performance.md have their results.
+"""Measurements of quality, speed and memory. docs/results.md has their figures.
 
 Each module's docstring says how to run it. Those that are run as `python benchmarks/NAME.py` import nothing from this
 package, as it is not on their path.

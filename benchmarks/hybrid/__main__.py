@@ -1,4 +1,4 @@
-"""Measures the figures of docs/scaling.md.
+"""Measures parameter servers and tables in files. docs/results.md has the figures.
 
     python -m benchmarks.hybrid quality data/kuairand    AUC with stale rows, beside synchronous training
     python -m benchmarks.hybrid delay                    speed by staleness, when servers answer late

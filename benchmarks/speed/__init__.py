@@ -1,4 +1,4 @@
-"""`make bench`: times each stage of recmill beside the usual way of doing it. docs/performance.md has the method.
+"""`make bench`: times each stage of recmill beside the usual way of doing it. docs/results.md has the method.
 
 A contender is one way of doing a stage: recmill's or a baseline's. An experiment runs a stage's contenders on one size.
 

@@ -1,4 +1,4 @@
-"""Times each stage of recmill beside the usual way of doing it, on simulated rows. docs/performance.md has the method.
+"""Times each stage of recmill beside the usual way of doing it, on simulated rows. docs/results.md has the method.
 
 python -m benchmarks.speed [STAGE …] [--device cuda]
 """

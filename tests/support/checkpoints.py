@@ -1,6 +1,7 @@
-"""Reads checkpoints as docs/store.md describes them, without the trainer's code, and interrupts training."""
+"""Reads checkpoints as docs/reference/stored-formats.md describes them, and interrupts training."""
 
 import json
+import re
 from collections import defaultdict
 from contextlib import contextmanager
 
@@ -21,7 +22,7 @@ def checkpoint_records(project, name="test"):
 
 
 def read_checkpoint(project, name="test", index=-1):
-    """Every tensor of a checkpoint by "file/tensor", with each table's shards joined.
+    """Every tensor of a checkpoint by "file/tensor", with each table's shards and map files joined.
 
     A table that stores only some of its rows has their numbers in the tensor `rows`.
     """
@@ -29,6 +30,7 @@ def read_checkpoint(project, name="test", index=-1):
     shards = defaultdict(lambda: defaultdict(dict))  # by key, first column and first row
     for file in folder.glob("*.safetensors"):
         stem, *offsets = file.stem.split(".")
+        stem = re.sub("^map-", "table-", stem)
         first_row, first_column = map(int, [*offsets, 0, 0][:2])
         for tensor_name, tensor in load_file(file).items():
             shard = tensor + first_row if tensor_name == "rows" else tensor

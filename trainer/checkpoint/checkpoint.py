@@ -16,16 +16,21 @@ from trainer.embeddings.blocks import Block
 
 
 class SavedMap(BaseModel):
-    """Identifies the ZCH map that a table was saved under. The map's keys are in the table's file."""
+    """Identifies the ZCH map that a table was saved under."""
 
     layout: Layout
     fingerprint: str
+    parts: list[int] = Field([])
+    """The first row of each of the map's own files. Without any, its keys are in the table's main file."""
 
 
 class Checkpoint(Versioned):
-    """What a checkpoint's model is, what it has trained on, and where its files are. Format 2 has no sparse pieces."""
+    """What a checkpoint's model is, what it has trained on, and where its files are.
 
-    format_version: int = 3
+    Format 3 has no maps in files of their own, and format 2 no sparse pieces either.
+    """
+
+    format_version: int = 4
     oldest_format: ClassVar[int] = 2
     advice_if_damaged: ClassVar[str] = "Restore it from a copy, or delete it to do without that checkpoint."
 

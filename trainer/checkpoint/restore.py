@@ -11,7 +11,7 @@ from features.io.locations import Location
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from trainer.checkpoint.checkpoint import Checkpoint
-from trainer.checkpoint.tensor_files import read_table, read_tensors
+from trainer.checkpoint.tensor_files import SavedTable, read_tensors
 from trainer.embeddings.storage.shards import ROW_MARKS, SPARSE_ROWS, SavedPiece
 from trainer.embeddings.table import RowMap
 from trainer.models.inputs import source_feature
@@ -163,7 +163,8 @@ def _load_tables(
         for name, table in train_step.tables.items():
             if name not in names:
                 continue
-            main_file, pieces = read_table(folder, record, name)
+            saved = SavedTable(folder, record, name)
+            pieces = saved.pieces
             width = max(block.column + block.columns for block, _ in pieces)
             if width != table.full_block.columns:
                 raise RecmillError(
@@ -174,10 +175,11 @@ def _load_tables(
                 for shard in table.shards:
                     shard.initialize(table.initializer)
             saved_map = record.maps.get(name)
+            map_arrays = saved.read_map()
             table.load(
                 pieces if with_optimizer else list(map(_without_optimizer_state, pieces)),
-                RowMap(saved_map.layout, main_file["keys"].numpy(), saved_map.fingerprint) if saved_map else None,
-                {mark: main_file[mark].numpy() for mark in ROW_MARKS if mark in main_file},
+                RowMap(saved_map.layout, map_arrays["keys"], saved_map.fingerprint) if saved_map else None,
+                {mark: map_arrays[mark] for mark in ROW_MARKS if mark in map_arrays},
                 resized.get(name),
             )
 

@@ -2,13 +2,17 @@
 
 The files are `dense`, `optimizer`, and `table-NAME` for each table. A table's file has its ZCH keys, and also its
 vectors if they fit in one piece. A larger table's vectors are in one `table-NAME.ROW.COLUMN` file for each piece.
+
+Several ranks divide a ZCH map among them, as files `map-NAME.ROW`. That table then has no main file.
 """
 
 import json
 import zlib
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -18,7 +22,7 @@ from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.storage.shards import SavedPiece
+from trainer.embeddings.storage.shards import ROW_MARKS, SavedPiece
 
 CHECKSUM_KEY = "recmill.crc32"
 
@@ -48,18 +52,57 @@ def replace_tensors(folder: Location, name: str, tensors: dict[str, Tensor]) -> 
     (folder / f"{name}.safetensors").replace(_encode(tensors))
 
 
-def piece_name(table: str, block: Block) -> str:
-    """Returns the name of a piece's file, for a table that has several pieces."""
+def piece_name(record: Checkpoint, table: str, block: Block) -> str:
+    """Returns the name of the file that holds one of the table's pieces."""
+    has_map_files = table in record.maps and record.maps[table].parts
+    if len(record.pieces[table]) == 1 and not has_map_files:
+        return f"table-{table}"
     return f"table-{table}.{block.row}.{block.column}"
 
 
-def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[SavedPiece]]:
-    """Returns the tensors of the table's main file, and its pieces, each with a function that reads it."""
-    blocks = record.pieces[table]
-    main_file = read_tensors(folder, f"table-{table}") if table in record.maps or len(blocks) == 1 else {}
-    if len(blocks) == 1:
-        return main_file, [(blocks[0], lambda: main_file)]
-    return main_file, [(block, partial(read_tensors, folder, piece_name(table, block))) for block in blocks]
+def map_file_rows(record: Checkpoint, table: str) -> dict[str, range]:
+    """Returns the name of each file that holds a part of the table's ZCH map, with that part's rows."""
+    if table not in record.maps:
+        return {}
+    saved_map = record.maps[table]
+    if not saved_map.parts:
+        return {f"table-{table}": range(saved_map.layout.rows)}
+    edges = [*saved_map.parts, saved_map.layout.rows]
+    return {f"map-{table}.{start}": range(start, stop) for start, stop in pairwise(edges)}
+
+
+class SavedTable:
+    """One table of a checkpoint. A file is read only when something in it is asked for."""
+
+    def __init__(self, folder: Location, record: Checkpoint, name: str) -> None:
+        self.folder, self.record, self.name = folder, record, name
+
+    @property
+    def pieces(self) -> list[SavedPiece]:
+        """Each block of the table, with a function that reads it."""
+        blocks = self.record.pieces[self.name]
+        return [(block, partial(self._read, piece_name(self.record, self.name, block))) for block in blocks]
+
+    def read_map(self, start: int = 0, stop: int | None = None) -> dict[str, np.ndarray]:
+        """Returns `keys` and the `ROW_MARKS` of these rows, or nothing if it is not a ZCH table."""
+        parts = []
+        for file, rows in map_file_rows(self.record, self.name).items():
+            first, end = max(start, rows.start), min(rows.stop if stop is None else stop, rows.stop)
+            if first < end:
+                tensors, in_file = self._read(file), slice(first - rows.start, end - rows.start)
+                parts.append({key: tensors[key][in_file].numpy() for key in ("keys", *ROW_MARKS) if key in tensors})
+        if len(parts) <= 1:
+            return parts[0] if parts else {}
+        return {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
+
+    @cached_property
+    def _only_file(self) -> dict[str, Tensor]:
+        return read_tensors(self.folder, f"table-{self.name}")
+
+    def _read(self, file: str) -> dict[str, Tensor]:
+        """A file with both the map and the vectors is kept, so that it is read once."""
+        is_only_file = file == f"table-{self.name}" and len(self.record.pieces[self.name]) == 1
+        return self._only_file if is_only_file else read_tensors(self.folder, file)
 
 
 def unreadable_checkpoint(file: Location, reason: Exception | str) -> RecmillError:

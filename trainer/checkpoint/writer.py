@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from features.runtime.errors import RecmillError
 from trainer.checkpoint.checkpoint import Checkpoint, SavedMap
 from trainer.checkpoint.records import CheckpointRecords
-from trainer.checkpoint.tensor_files import piece_name, write_tensors
+from trainer.checkpoint.tensor_files import map_file_rows, piece_name, write_tensors
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.placement.plan import row_bytes
 from trainer.embeddings.storage.shards import RemoteWrite, Shard
@@ -21,6 +22,10 @@ from trainer.step.train_step import TrainStep
 
 PIECE_BYTES = 2**28
 """The most bytes that one file of a table holds, optimizer state included."""
+MIN_MAP_FILE_ROWS = 2**18
+"""A ZCH map is not cut into smaller files than this, as each costs a request."""
+MAP_ROW_BYTES = 9
+"""A key and a mark."""
 TensorFiles = Iterator[tuple[str, dict[str, Tensor] | RemoteWrite]]
 """Each file's name with its tensors, or with a call that makes the embedding server which holds them write the file."""
 ExtraFiles = Mapping[str, Callable[[], bytes]]
@@ -42,6 +47,7 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._pieces = _assign_pieces(train_step)
+        self._map_parts = _assign_map_parts(train_step, self._pieces)
 
     def save(
         self, record: Checkpoint, metrics: dict[str, float] | None = None, extra_files: ExtraFiles | None = None
@@ -60,7 +66,9 @@ class CheckpointWriter:
             "steps": train_step.steps,
             "loss_scale": train_step.loss_scale,
             "maps": {
-                table: SavedMap(layout=row_map.layout, fingerprint=row_map.fingerprint)
+                table: SavedMap(
+                    layout=row_map.layout, fingerprint=row_map.fingerprint, parts=list(self._map_parts.get(table, ()))
+                )
                 for table, row_map in train_step.tables.maps.items()
             },
             "pieces": {table: [block for _, block in pieces] for table, pieces in self._pieces.items()},
@@ -70,7 +78,9 @@ class CheckpointWriter:
         record = record.model_copy(update=state)
         with train_step.tables.backend.open_shards():
             train_step.require_finite()
-            files = iter(list(self._tensor_files())) if train_step.plan.has_room_for_copy else self._tensor_files()
+            files = self._tensor_files(record)
+            if train_step.plan.has_room_for_copy:
+                files = iter(list(files))
             self._pending = self._thread.submit(self._write, record, files, extra_files or {}, metrics)
             if not train_step.plan.has_room_for_copy:
                 self.wait()
@@ -98,7 +108,7 @@ class CheckpointWriter:
                 for entry in self.records.removable(self.train_step.settings):
                     entry.remove()
 
-    def _tensor_files(self) -> TensorFiles:
+    def _tensor_files(self, record: Checkpoint) -> TensorFiles:
         """Yields this rank's files, copying each one's tensors only when it is reached."""
         train_step = self.train_step
         if self.ranks.is_rank0:
@@ -108,15 +118,22 @@ class CheckpointWriter:
         for name, table in train_step.tables.items():
             map_arrays = {"keys": table.map.owners} | table.marks if table.map else {}
             map_tensors = {key: torch.from_numpy(array) for key, array in map_arrays.items()}
-            pieces = self._pieces[name]
-            first_writer, _ = pieces[0]
-            if map_tensors and len(pieces) > 1 and self.ranks.rank == first_writer:
-                yield f"table-{name}", _cpu_copies(map_tensors)
-            for rank, block in pieces:
+            pieces, first_writer = self._pieces[name], self._pieces[name][0][0]
+            piece_files = [piece_name(record, name, block) for _, block in pieces]
+            map_writers = self._map_parts.get(name, {0: first_writer})
+            map_files = {
+                file: {key: tensor[rows.start : rows.stop] for key, tensor in map_tensors.items()}
+                for file, rows in map_file_rows(record, name).items()
+                if map_writers[rows.start] == self.ranks.rank
+            }
+            for file, tensors in map_files.items():
+                if file not in piece_files:
+                    yield file, _cpu_copies(tensors)
+            for file, (rank, block) in zip(piece_files, pieces, strict=True):
                 if rank != self.ranks.rank:
                     continue
                 shard = next(shard for shard in table.shards if shard.block.overlap(block))
-                file, extra = (piece_name(name, block), {}) if len(pieces) > 1 else (f"table-{name}", map_tensors)
+                extra = map_files.get(file, {})
                 if isinstance(shard, Shard):
                     yield file, _cpu_copies(shard.piece(block) | extra)
                 else:
@@ -186,6 +203,30 @@ def _assign_pieces(train_step: TrainStep) -> dict[str, list[tuple[int, Block]]]:
             for block in shard.split_rows(max(1, PIECE_BYTES // row_bytes(shard.columns, train_step.settings)))
         ]
     return pieces
+
+
+def _assign_map_parts(
+    train_step: TrainStep, pieces: Mapping[str, list[tuple[int, Block]]]
+) -> dict[str, dict[int, int]]:
+    """Cuts each ZCH map into parts, by first row, each with the rank that writes it: the one with the least to write.
+
+    One rank alone keeps a map in its table's main file, and gets nothing here.
+    """
+    count = train_step.ranks.count
+    if count == 1:
+        return {}
+    bytes_by_rank = [0] * count
+    for rank, block in chain(*pieces.values()):
+        bytes_by_rank[rank] += block.rows * row_bytes(block.columns, train_step.settings)
+    parts: dict[str, dict[int, int]] = {}
+    for table, row_map in train_step.tables.maps.items():
+        rows = row_map.layout.rows
+        part_rows = min(max(MIN_MAP_FILE_ROWS, -(-rows // count)), PIECE_BYTES // MAP_ROW_BYTES)
+        parts[table] = {}
+        for start in range(0, rows, part_rows):
+            rank = parts[table][start] = bytes_by_rank.index(min(bytes_by_rank))
+            bytes_by_rank[rank] += min(part_rows, rows - start) * MAP_ROW_BYTES
+    return parts
 
 
 def _cpu_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -2,6 +2,9 @@
 
 source          what an export is made from
 tables          cuts and quantizes the embedding tables
+table_files     divides the tables' files among workers, and writes a share
+table_check     compares a share of those files with the checkpoint
+workers         lets rank 0 hand tasks to the other ranks
 dense_program   compiles the dense model
 state_files     the side tables and point-in-time state
 exporter        the interface for the files that a model family adds

@@ -1,28 +1,27 @@
 """Writes an export's files, each as soon as it is made, and builds its record."""
 
 import zlib
-from collections.abc import Callable
-from itertools import pairwise
+from collections import Counter
+from functools import partial
 from typing import Any
 
 import safetensors.torch
-import torch
 
 from features.config.pipeline import DataPipeline
-from features.runtime.errors import RecmillError
 from features.zch.layout import Layout
 from trainer.checkpoint.checkpoint import Checkpoint
-from trainer.checkpoint.tensor_files import read_table, read_tensors
+from trainer.checkpoint.tensor_files import read_tensors
 from trainer.config.sections.serving import ExportSpec
-from trainer.embeddings.table import scoring_map
 from trainer.export.dense_program import export_dense_program
 from trainer.export.exporter import exporter_for
 from trainer.export.source import ExportSource
 from trainer.export.state_files import state_files, state_fingerprint
-from trainer.export.tables import encode_rows, piece_starts, recut_dense, recut_sparse
+from trainer.export.table_files import divide_files, write_table_files
+from trainer.export.tables import piece_starts
+from trainer.export.workers import Workers
 from trainer.models.base import DenseModel
 from trainer.planning.plan import new_model
-from trainer.serving.stored.export import DenseProgram, Export, ExportFiles, ExportRecord, StateClock, piece_file
+from trainer.serving.stored.export import DenseProgram, Export, ExportFiles, ExportRecord, StateClock
 from trainer.serving.stored.row_format import RowFormat
 from trainer.serving.weights.dense import DENSE_PROGRAM_FILE, DENSE_WEIGHTS_FILE, program_target
 
@@ -34,8 +33,13 @@ def trained_model(source: ExportSource) -> DenseModel:
     return model.eval()
 
 
-def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec) -> Export:
-    """Writes every file but the record, which the caller writes once the export has passed its check."""
+def write_export(
+    files: ExportFiles, source: ExportSource, settings: ExportSpec, workers: Workers | None = None
+) -> Export:
+    """Writes every file but the record, which the caller writes once the export has passed its check.
+
+    The `workers` that can reach the folder divide the tables' files among them. The others are dropped.
+    """
     pipeline, manifest = source.pipeline, source.state_manifest
     data, source_spec = pipeline.data, pipeline.data.source
     model = trained_model(source)
@@ -56,9 +60,16 @@ def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec)
         program = DenseProgram(compiled=compiled, made_for=program_target(compiled))
 
     row_format = RowFormat(settings.precision, model.table_dim)
-    first_rows, stored_row_counts = {}, {}
-    for table, height in data.table_heights().items():
-        first_rows[table], stored_row_counts[table] = _write_table(write, source, table, height, row_format)
+    checkpoint, layouts = source.checkpoint, _table_layouts(source)
+    first_rows = {table: piece_starts(layout, row_format.dim) for table, layout in layouts.items()}
+    workers = workers or Workers()
+    workers.keep_those_that_see(files, DENSE_WEIGHTS_FILE)
+    shares = divide_files(first_rows, {table: layout.rows for table, layout in layouts.items()}, len(workers))
+    stored_row_counts = Counter(dict.fromkeys(layouts, 0))
+    write_share = partial(write_table_files, files, source.folder, checkpoint, row_format)
+    for written in workers.run([partial(write_share, share) for share in shares]):
+        checksums.update(written.checksums)
+        stored_row_counts.update(written.stored_row_counts)
 
     # A join that only `where` or a label used has nothing for scoring.
     joins = [(join, side) for join, side in zip(source_spec.joins, manifest.sides, strict=True) if side.columns]
@@ -85,7 +96,7 @@ def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec)
         holdout=source.holdout,
         precision=settings.precision,
         pieces=first_rows,
-        sparse=stored_row_counts if source.checkpoint.sparse else {},
+        sparse=dict(stored_row_counts) if checkpoint.sparse else {},
         program=program,
         retrieval=exporter.retrieval_record(pipeline),
         checksums=checksums,
@@ -96,31 +107,10 @@ def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec)
     return _reopen(files, record)
 
 
-def _write_table(
-    write: Callable[[str, bytes], None], source: ExportSource, table: str, height: int, row_format: RowFormat
-) -> tuple[list[int], int]:
-    """Returns the first row of each of the table's files, and how many rows they hold together."""
-    main_file, pieces = read_table(source.folder, source.checkpoint, table)
-    saved_map = source.checkpoint.maps.get(table)
-    layout = saved_map.layout if saved_map else Layout(height, 1)
-    first_rows = piece_starts(layout, row_format.dim)
-    edges = [*first_rows, layout.rows]
-    if source.checkpoint.sparse:
-        contents = recut_sparse(pieces, edges)
-    else:
-        contents = ({"weight": rows} for rows in recut_dense(pieces, edges, row_format.dim))
-    stored_row_count = 0
-    for (start, stop), tensors in zip(pairwise(edges), contents, strict=True):
-        weight = encode_rows(tensors["weight"], row_format)
-        if weight is None:
-            raise RecmillError(f"Table {table} has values too large for {row_format.precision}. Export it as fp32.")
-        tensors["weight"] = weight
-        stored_row_count += len(weight)
-        if saved_map:
-            keys, updated = main_file["keys"][start:stop], main_file["updated"][start:stop]
-            tensors["keys"] = torch.from_numpy(scoring_map(keys.numpy(), updated.numpy()))
-        write(piece_file(table, start), safetensors.torch.save(tensors))
-    return first_rows, stored_row_count
+def _table_layouts(source: ExportSource) -> dict[str, Layout]:
+    """A ZCH table has the checkpoint's shape. Any other counts as a bucket for each row."""
+    maps, heights = source.checkpoint.maps, source.pipeline.data.table_heights()
+    return {table: maps[table].layout if table in maps else Layout(height, 1) for table, height in heights.items()}
 
 
 def _reopen(files: ExportFiles, record: ExportRecord) -> Export:

@@ -1,6 +1,7 @@
 """Removes forgotten ids from checkpoints. Files are replaced in place, as registered versions name the folders."""
 
 import re
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +15,7 @@ from features.store.suppression import SuppressionList
 from features.zch.layout import EMPTY
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.records import CHECKPOINT_FOLDER, CheckpointRecords
-from trainer.checkpoint.tensor_files import piece_name, read_tensors, replace_tensors
+from trainer.checkpoint.tensor_files import map_file_rows, piece_name, read_tensors, replace_tensors
 from trainer.embeddings.storage.shards import ROW_MARKS, SPARSE_ROWS
 
 ROW_TENSORS = ("weight", "momentum1", "momentum2")
@@ -56,8 +57,10 @@ def _file_names(folder: Location, record: Checkpoint | None) -> list[str]:
     names = {info.base_name.removesuffix(".safetensors") for info in folder.all_children()}
     if record:
         for table in record.maps:
-            blocks = record.pieces[table]
-            names |= {f"table-{table}", *(piece_name(table, block) for block in blocks if len(blocks) > 1)}
+            names |= {
+                *map_file_rows(record, table),
+                *(piece_name(record, table, block) for block in record.pieces[table]),
+            }
     return sorted(names)
 
 
@@ -65,33 +68,40 @@ def _clean(folder: Location, record: Checkpoint | None, suppression: Suppression
     file_names = _file_names(folder, record)
     count = 0
     for (scope, table), keys in suppression.keys.items():
-        if scope != "table" or f"table-{table}" not in file_names:
+        if scope != "table":
             continue
-        main_file = read_tensors(folder, f"table-{table}")
-        if "keys" not in main_file:
+        rows_by_file = {}
+        for name, first_row in _map_files(file_names, table).items():
+            map_file = read_tensors(folder, name)
+            if "keys" in map_file and len(offsets := np.flatnonzero(np.isin(map_file["keys"].numpy(), keys))):
+                rows_by_file[name] = first_row, torch.from_numpy(offsets)
+                count += len(offsets)
+        if dry_run or not rows_by_file:
             continue
-        row_indices = torch.from_numpy(np.flatnonzero(np.isin(main_file["keys"].numpy(), keys)))
-        count += len(row_indices)
-        if dry_run or not len(row_indices):
-            continue
-        _clean_pieces(folder, file_names, table, row_indices, len(main_file["keys"]))
+        _clean_pieces(folder, file_names, table, torch.cat([first + rows for first, rows in rows_by_file.values()]))
         # The keys go last, as they are what tells a repeated run which rows to clean.
-        main_file["keys"][row_indices] = EMPTY
-        for mark in main_file.keys() & ROW_MARKS:
-            main_file[mark][row_indices] = False
-        replace_tensors(folder, f"table-{table}", zero_rows(main_file, row_indices))
+        for name, (_, rows) in rows_by_file.items():
+            map_file = read_tensors(folder, name)
+            map_file["keys"][rows] = EMPTY
+            for mark in map_file.keys() & ROW_MARKS:
+                map_file[mark][rows] = False
+            replace_tensors(folder, name, zero_rows(map_file, rows))
     return count
 
 
-def _clean_pieces(
-    folder: Location, file_names: list[str], table: str, row_indices: Tensor, table_row_count: int
-) -> None:
+def _map_files(file_names: list[str], table: str) -> dict[str, int]:
+    """Returns the files that may hold the table's keys, each with its first row."""
+    matches = [match for name in file_names if (match := re.fullmatch(rf"table-{table}|map-{table}\.(\d+)", name))]
+    return {match[0]: int(match[1] or 0) for match in matches}
+
+
+def _clean_pieces(folder: Location, file_names: list[str], table: str, row_indices: Tensor) -> None:
     matches = [match for name in file_names if (match := re.fullmatch(rf"table-{table}\.(\d+)\.(\d+)", name))]
     first_rows = {match[0]: int(match[1]) for match in matches}
     # The pieces of different columns may be cut at different rows, so the next piece does not tell where one ends.
     is_split_by_column = len({match[2] for match in matches}) > 1
     for name, start in first_rows.items():
-        stop = min((row for row in first_rows.values() if row > start), default=table_row_count)
+        stop = min((row for row in first_rows.values() if row > start), default=sys.maxsize)
         if is_split_by_column or ((row_indices >= start) & (row_indices < stop)).any():
             replace_tensors(folder, name, zero_rows(read_tensors(folder, name), row_indices - start))
 

@@ -8,6 +8,7 @@ from features.store.suppression import last_finished_request
 from trainer.config.pipeline import Pipeline
 from trainer.export.check import ExportCheck, check_export
 from trainer.export.source import ExportSource
+from trainer.export.workers import Workers
 from trainer.export.writing import write_export
 from trainer.serving.stored.export import Export, ExportFiles
 from trainer.tracking.description import code_tags
@@ -22,11 +23,11 @@ def export_tags(pipeline: Pipeline) -> dict[str, str]:
 
 
 def register(
-    run: TrackedRun, source: ExportSource, last_forget_request: int, **tags: str
+    run: TrackedRun, source: ExportSource, last_forget_request: int, workers: Workers | None = None, **tags: str
 ) -> tuple[Version, ExportCheck]:
     """Streams the export to the run's artifact store, and registers it as the next version."""
     with pending_model(run.client, run.experiment_id, str(run.id)) as model:
-        export, check = _write_and_check(model.files, source)
+        export, check = _write_and_check(model.files, source, workers)
         run.log_metrics({f"export_{name}": value for name, value in check.metrics.items()}, source.checkpoint.steps)
         run.outbox.drain()
         model.complete(export)
@@ -58,12 +59,14 @@ def export_checkpoint(pipeline: Pipeline, source: ExportSource, output: str | No
     return result | {"export": check.metrics, "output": None, "version": version.number, "run_id": version.run_id}
 
 
-def _write_and_check(files: ExportFiles, source: ExportSource) -> tuple[Export, ExportCheck]:
+def _write_and_check(
+    files: ExportFiles, source: ExportSource, workers: Workers | None = None
+) -> tuple[Export, ExportCheck]:
     settings = source.pipeline.export
     if settings.dense == "aot":
         say("Compiling the dense part, which takes a minute or two.")
-    export = write_export(files, source, settings)
-    check = check_export(export, source, settings)
+    export = write_export(files, source, settings, workers)
+    check = check_export(export, source, settings, workers)
     metrics = check.metrics
     outcome = "it gives the checkpoint's scores"
     if settings.precision != "fp32":

@@ -20,6 +20,7 @@ from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.export.check import ExportCheck
 from trainer.export.source import ExportSource
+from trainer.export.workers import Workers
 from trainer.jobs.export import export_tags, register
 from trainer.jobs.fit import FitResult, FitSetup
 from trainer.metrics.names import is_metric
@@ -160,7 +161,7 @@ class Publisher:
             else:
                 self._unsent_file.remove()
 
-    def publish(self, fitted: FitResult) -> dict[str, Any]:
+    def publish(self, fitted: FitResult, workers: Workers | None = None) -> dict[str, Any]:
         """Within `open_run`: logs the result, exports, registers and reports. Returns `recmill train`'s JSON."""
         result = fitted.as_json()
         counts = {"trained_rows": self._rows_trained_in_run(fitted), "eval_rows": result["eval_rows"]}
@@ -171,7 +172,7 @@ class Publisher:
                 self.run.log_document(f"{name}.json", result[name])
         if fitted.scores_file:
             self.run.log_file(fitted.scores_file)
-        version, export_check = self._register(fitted.checkpoint)
+        version, export_check = self._register(fitted.checkpoint, workers)
         result["export"] = export_check.metrics
         if self.pipeline.tracking.report:
             try:
@@ -180,12 +181,12 @@ class Publisher:
                 warn(f"the run has no report: {type(error).__name__}: {error_summary(error)}")
         return self._command_json(result, version)
 
-    def _register(self, checkpoint: Checkpoint) -> tuple[Version, ExportCheck]:
+    def _register(self, checkpoint: Checkpoint, workers: Workers | None) -> tuple[Version, ExportCheck]:
         plan = self.plan
         source = ExportSource(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
         try:
             self.run.outbox.drain()
-            return register(self.run, source, plan.last_forget_request, **self.holdout_tags)
+            return register(self.run, source, plan.last_forget_request, workers, **self.holdout_tags)
         except (MlflowException, OSError) as error:
             if not is_transient(error):
                 raise

@@ -12,6 +12,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.data.holdout import NothingToTrainOn
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.rendezvous import Rendezvous
+from trainer.export.workers import run_with_workers
 from trainer.gate.vetting import vet_days
 from trainer.jobs.fit import ModelFitter, training_ranks
 from trainer.jobs.publish import Publisher, empty_result
@@ -62,5 +63,5 @@ def _fit_and_publish(fitter: ModelFitter, publisher: Publisher, ranks: Ranks) ->
         if fitter.ray_context:
             fitter.ray_context.report_run_id(run_id)
         fitted = fitter.fit(publisher.run if ranks.is_rank0 else None, Path(folder, "holdout_scores.parquet"))
-        ranks.expects_heartbeats = False  # an export may hold the GIL for a long time
-        return ranks.run_on_rank0(lambda: publisher.publish(fitted))
+        ranks.expects_heartbeats = ranks.is_rank0  # its part of an export may hold the GIL for a long time
+        return run_with_workers(ranks, partial(publisher.publish, fitted))

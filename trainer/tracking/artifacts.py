@@ -73,6 +73,10 @@ class RepositoryFolder:
     def __str__(self) -> str:
         return re.sub(r"://[^/@\s]*@", "://", f"{self.repository.artifact_uri}/{self.path}")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A repository has threads, so another process opens its own."""
+        return _open_folder, (self.repository.artifact_uri, self.path)
+
     def read(self, name: str) -> bytes:
         with _as_os_errors(), tempfile.TemporaryDirectory() as scratch:
             return Path(self.repository.download_artifacts(posixpath.join(self.path, name), scratch)).read_bytes()
@@ -89,6 +93,10 @@ class RepositoryFolder:
     def remove(self, name: str) -> None:
         with _as_os_errors():
             self.repository.delete_artifacts(posixpath.join(self.path, name))
+
+
+def _open_folder(artifact_uri: str, path: str) -> RepositoryFolder:
+    return RepositoryFolder(repositories.get_artifact_repository(artifact_uri), path)
 
 
 @contextmanager

@@ -4,20 +4,25 @@ import pytest
 
 from recmill import RecmillError
 from recmill.api import commands
-from trainer.export import writing
+from trainer.export import table_files, writing
 from trainer.tracking.registry import Registry
 
 
 @pytest.mark.parametrize(
-    ("name", "fault", "message"),
+    ("module", "name", "fault", "message"),
     [
-        ("encode_rows", lambda real: lambda rows, row_format: real(rows.roll(1, 0), row_format), "other vectors"),
-        ("scoring_map", lambda real: lambda row_keys, updated: real(row_keys, ~updated), "other rows"),
-        ("trained_model", lambda real: lambda source: writing.new_model(source.pipeline), "dense part"),
+        (
+            table_files,
+            "encode_rows",
+            lambda real: lambda rows, row_format: real(rows.roll(1, 0), row_format),
+            "other vectors",
+        ),
+        (table_files, "scoring_map", lambda real: lambda row_keys, updated: real(row_keys, ~updated), "other rows"),
+        (writing, "trained_model", lambda real: lambda source: writing.new_model(source.pipeline), "dense part"),
     ],
 )
-def test_an_export_that_differs_from_its_checkpoint_is_not_kept(market_copy, monkeypatch, name, fault, message):
-    monkeypatch.setattr(writing, name, fault(getattr(writing, name)))
+def test_an_export_that_differs_from_its_checkpoint_is_not_kept(market_copy, monkeypatch, module, name, fault, message):
+    monkeypatch.setattr(module, name, fault(getattr(module, name)))
     for output in (None, str(market_copy.folder / "out")):
         with pytest.raises(RecmillError, match=f"differs from its checkpoint.*{message}"):
             commands.export(market_copy.load("export.precision=int8"), output=output)

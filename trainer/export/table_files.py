@@ -1,0 +1,73 @@
+"""Divides the files of an export's tables among workers, and writes one worker's share."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import safetensors.torch
+import torch
+
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.tensor_files import SavedTable
+from trainer.embeddings.table import scoring_map
+from trainer.export.tables import encode_rows, recut_dense, recut_sparse
+from trainer.serving.stored.export import ExportFiles, piece_file
+from trainer.serving.stored.row_format import RowFormat
+
+TableShare = dict[str, list[int]]
+"""A worker's files, by table: the first row of each of some consecutive files, and then the end of the last."""
+
+
+@dataclass(frozen=True)
+class WrittenFiles:
+    """What the export's record needs to know of a worker's files."""
+
+    checksums: dict[str, int]
+    stored_row_counts: Counter[str]
+    """By table."""
+
+
+def divide_files(first_rows: Mapping[str, Sequence[int]], heights: Mapping[str, int], count: int) -> list[TableShare]:
+    """Gives each of `count` workers about as many rows.
+
+    A worker's files are consecutive, so that few of the checkpoint's pieces are read by more than one.
+    """
+    shares: list[TableShare] = [{} for _ in range(count)]
+    total_rows, rows_before = sum(heights.values()), 0
+    for table, height in heights.items():
+        for start, stop in pairwise([*first_rows[table], height]):
+            middle = rows_before + (start + stop) // 2
+            shares[middle * count // total_rows].setdefault(table, [start]).append(stop)
+        rows_before += height
+    return shares
+
+
+def write_table_files(
+    files: ExportFiles, folder: Location, checkpoint: Checkpoint, row_format: RowFormat, share: TableShare
+) -> WrittenFiles:
+    """Reads the share's rows from the checkpoint in `folder`, quantizes them and writes their files."""
+    written = WrittenFiles({}, Counter())
+    for table, edges in share.items():
+        saved = SavedTable(folder, checkpoint, table)
+        row_map = saved.read_map(edges[0], edges[-1])
+        if checkpoint.sparse:
+            contents = recut_sparse(saved.pieces, edges)
+        else:
+            contents = ({"weight": rows} for rows in recut_dense(saved.pieces, edges, row_format.dim))
+        for (start, stop), tensors in zip(pairwise(edges), contents, strict=True):
+            weight = encode_rows(tensors["weight"], row_format)
+            if weight is None:
+                raise RecmillError(f"Table {table} has values too large for {row_format.precision}. Export it as fp32.")
+            tensors["weight"] = weight
+            if row_map:
+                in_file = slice(start - edges[0], stop - edges[0])
+                tensors["keys"] = torch.from_numpy(scoring_map(row_map["keys"][in_file], row_map["updated"][in_file]))
+            name, content = piece_file(table, start), safetensors.torch.save(tensors)
+            files.write(name, content)
+            written.checksums[name] = zlib.crc32(content)
+            written.stored_row_counts[table] += len(weight)
+    return written

@@ -28,6 +28,7 @@ from recmill.api import commands
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.config.pipeline import Pipeline
 from trainer.data.dataset import StoreDataset
+from trainer.data.window_rows import ReadingRank
 from trainer.distributed.process_group import join_ranks
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.placement.torchrec_planner import plan_tables
@@ -94,7 +95,7 @@ def holdout_auc(pipeline: Pipeline, days: Days, ranks: Ranks) -> float:
     for phase in plan.phases:
         train_step.tables.move_to(maps.table_maps(phase.segments[-1].day))
         key_maps = maps.maps_to_look_up(phase.segments, train_step.tables.maps)
-        for rows in dataset.rows.batches(phase.segments, objective.target_columns, key_maps, pipeline.train.batch_size):
+        for rows in dataset.train_batches(phase, objective.target_columns, key_maps, ReadingRank(), False).batches:
             train_step.step(objective.prepare(rows, 1))()
     with train_step.evaluation_mode() as trained:
         return evaluate(trained, EvalData(pipeline, plan.manifests, plan.holdout), MetricRequest()).metrics["auc"]

@@ -24,7 +24,7 @@ from features.runtime.allocator import keep_freed_blocks
 from trainer.config.pipeline import Pipeline
 from trainer.data.batches import RowBatch
 from trainer.distributed.process_group import join_ranks
-from trainer.embeddings.backends.parameter_server import RankShardStores
+from trainer.embeddings.backends.rank_stores import RankShardStores
 from trainer.embeddings.placement.bucket_planner import plan_buckets
 from trainer.embeddings.placement.torchrec_planner import plan_tables
 from trainer.embeddings.table import RowMap

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import psutil
+import pytest
 import torch
 
 from features.columns.days import Days
@@ -14,13 +15,17 @@ from trainer.planning.start import StartOptions
 from trainer.tracking.connection import connected
 
 
-def fit_distributed(project, *overrides, nproc=1, ray_context=None, end=None):
-    """Does what `Project.fit` does, as `nproc` ranks or with Ray actors that are already running."""
+def fit_distributed(project, *overrides, nproc=1, ray_context=None, end=None, set_up=lambda patch: None):
+    """Does what `Project.fit` does, as `nproc` ranks or with Ray actors that are already running.
+
+    Each rank first calls `set_up` with a monkeypatch.
+    """
     pipeline = project.load(*overrides)
     days = Days.parse(None, None, end)
 
     def fit_rank(rendezvous=None):
-        with training_ranks(pipeline, rendezvous) as ranks:
+        with pytest.MonkeyPatch.context() as patch, training_ranks(pipeline, rendezvous) as ranks:
+            set_up(patch)
             plan = ranks.run_on_rank0(lambda: plan_training(pipeline, days, StartOptions(), None))
             return ModelFitter(plan, StartOptions(), ranks, ray_context).fit().as_json()
 

@@ -91,6 +91,15 @@ class PackedBatch:
         bags = Bags.concat([replace(part, steps=None) for part in expanded.bags.values()])
         return PackedBatch(layout.row_slot_names, bags.ids, bags.offsets, bags.weights, expanded.numbers)
 
+    def take(self, row_indices: np.ndarray) -> "PackedBatch":
+        """Returns the given rows, in the given order."""
+        bag_indices = (np.arange(len(self.keys))[:, None] * len(self) + row_indices).ravel()
+        bags = Bags(self.ids, self.offsets, self.weights, self.steps).take(bag_indices)
+        timelines = {name: spans[row_indices] for name, spans in self.timelines.items()}
+        return PackedBatch(
+            self.keys, bags.ids, bags.offsets, bags.weights, self.numbers[row_indices], bags.steps, timelines
+        )
+
     def padded_slice(self, rows: slice, size: int) -> "PackedBatch":
         """Returns the slice `rows`, padded with empty rows up to `size`.
 

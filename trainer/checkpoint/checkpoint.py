@@ -27,7 +27,7 @@ class SavedMap(BaseModel):
 class Checkpoint(Versioned):
     """What a checkpoint's model is, what it has trained on, and where its files are.
 
-    Format 3 has no maps in files of their own, and format 2 no sparse pieces either.
+    Format 3 has no `ReadOrder.shards` and no maps in files of their own, and format 2 no sparse pieces either.
     """
 
     format_version: int = 4

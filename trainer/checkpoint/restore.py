@@ -175,7 +175,7 @@ def _load_tables(
                 for shard in table.shards:
                     shard.initialize(table.initializer)
             saved_map = record.maps.get(name)
-            map_arrays = saved.read_map()
+            map_arrays = train_step.ranks.per_machine(saved.read_map)
             table.load(
                 pieces if with_optimizer else list(map(_without_optimizer_state, pieces)),
                 RowMap(saved_map.layout, map_arrays["keys"], saved_map.fingerprint) if saved_map else None,

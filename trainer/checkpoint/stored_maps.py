@@ -14,14 +14,24 @@ from features.store.zch_maps import MapFiles
 from features.zch.update import reshape_map
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.config.segments import Segment
+from trainer.distributed.shared_memory import PerMachine, call_here
 from trainer.embeddings.table import RowMap
 
 
 class StoredMaps:
-    """The store's ZCH maps, in the table shapes that the pipeline asks for."""
+    """The store's ZCH maps, in the table shapes that the pipeline asks for.
 
-    def __init__(self, features: FeatureSet, store: Store, manifests: Mapping[date, Manifest]) -> None:
-        self.features, self.manifests = features, manifests
+    With `Ranks.per_machine`, one rank of each machine reads a map, and every rank must ask for the same ones.
+    """
+
+    def __init__(
+        self,
+        features: FeatureSet,
+        store: Store,
+        manifests: Mapping[date, Manifest],
+        per_machine: PerMachine = call_here,
+    ) -> None:
+        self.features, self.manifests, self._per_machine = features, manifests, per_machine
         self.layouts = {table: spec.layout for table, spec in features.zch_tables().items()}
         self._root = store.root
         self._files = {table: MapFiles(store.root, table) for table in self.layouts}
@@ -35,6 +45,9 @@ class StoredMaps:
 
     def table_map(self, day: date, table: str) -> RowMap:
         """Returns a table's map of that day, or of the next day that has one, reshaped if the table has changed."""
+        return self._per_machine(lambda: self._read_map(day, table))
+
+    def _read_map(self, day: date, table: str) -> RowMap:
         layout = self.layouts[table]
         records = [manifest.maps.get(table) for later_day, manifest in self.manifests.items() if later_day >= day]
         stored = [record for record in records if record and record.chain]

@@ -18,8 +18,6 @@ class RayContext:
     servers: Sequence[Any] = ()
     server_memories: Sequence[int] = ()
     """In bytes."""
-    broadcast: Callable[[list[Any]], list[Any]] = list
-    """Gives every rank the list of Ray object references that rank 0 passes."""
     report_run_id: Callable[[str | None], None] = lambda _: None
     """Tells the supervisor the MLflow run, which it ends if the trainers cannot."""
 
@@ -31,4 +29,4 @@ class RayContext:
         """Returns the remote readers, if `train.readers` asks for them."""
         if not settings.readers:
             return None
-        return RemoteReaders(settings.readers, settings.ray_spec.wait_minutes * 60, ranks.is_rank0, self.broadcast)
+        return RemoteReaders(settings.readers, settings.ray_spec.wait_minutes * 60, ranks.count)

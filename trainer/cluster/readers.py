@@ -1,11 +1,11 @@
 """Remote readers: Ray tasks that each read a window of the plan and give its rows, decoded and in their final order.
 
-They keep no state, so Ray runs the task of a lost worker again. Rank 0 starts them, and broadcasts their results.
+They keep no state, so Ray runs the task of a lost worker again. Each rank starts those for its own row groups.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import ray
@@ -14,8 +14,8 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from features.runtime.errors import RecmillError
 from trainer.config.sections.train import ReadersSpec
 from trainer.data.pool import RowPool
-from trainer.data.pool_reader import EpochReadSpec, read_window
-from trainer.data.read_plan import Window
+from trainer.data.pool_reader import EpochReadSpec, read_pool_contents
+from trainer.data.read_plan import PoolPlan
 
 RETRIES = 3
 MAX_WAIT_SHARE = 0.02
@@ -30,19 +30,17 @@ def next_reader_count(count: int, wait_share: float, ready_windows: int, spec: R
 
 
 class RemoteReaders:
-    """`PoolReaders` that adapt their number to how long training waits. `broadcast` is that of `RayContext`."""
+    """One rank's `PoolReaders`, which adapt their number to how long training waits. `spec` is for all ranks."""
 
-    def __init__(
-        self, spec: ReadersSpec, timeout_seconds: float, is_rank0: bool, broadcast: Callable[[list[Any]], list[Any]]
-    ) -> None:
-        self.spec, self.timeout_seconds = spec, timeout_seconds
-        self.is_rank0, self.broadcast = is_rank0, broadcast
-        self.count = self.peak_count = spec.least
-        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(read_window)
+    def __init__(self, spec: ReadersSpec, timeout_seconds: float, rank_count: int = 1) -> None:
+        self.spec = ReadersSpec(least=max(1, spec.least // rank_count), most=max(1, spec.most // rank_count))
+        self.timeout_seconds, self.rank_count = timeout_seconds, rank_count
+        self.count = self.peak_count = self.spec.least
+        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(read_pool_contents)
 
-    def read_pools(self, spec: EpochReadSpec, windows: Sequence[Window]) -> Generator[RowPool, None, None]:
-        """Yields a sealed pool for each window. Every rank must call it, and take the same pools."""
-        unstarted = deque(windows if self.is_rank0 else ())
+    def read_pools(self, spec: EpochReadSpec, plans: Sequence[PoolPlan]) -> Generator[RowPool, None, None]:
+        """Yields a sealed pool for each plan."""
+        unstarted = deque(plans)
         running = deque[Any]()
         spec_reference = ray.put(spec) if unstarted else None
         last_arrival = None
@@ -52,11 +50,10 @@ class RemoteReaders:
                 running.append(self._task.remote(spec_reference, unstarted.popleft()))
 
         try:
-            for window in windows:
+            for plan in plans:
                 start_tasks()
                 wait_start = time.monotonic()
-                (reference,) = self.broadcast([running.popleft()] if self.is_rank0 else [])
-                pool = RowPool.from_contents(spec.layout, _get_contents(reference, window, self.timeout_seconds))
+                pool = RowPool.from_contents(spec.layout, _get_contents(running.popleft(), plan, self.timeout_seconds))
                 arrival = time.monotonic()
                 if last_arrival and unstarted:  # the wait for the first window says nothing about the pace
                     ready = ray.wait(list(running), num_returns=len(running), timeout=0)[0] if running else []
@@ -71,22 +68,22 @@ class RemoteReaders:
                 ray.cancel(reference)
 
     def usage(self) -> dict[str, float]:
-        """Returns the last and the greatest number of readers."""
-        return {"readers": self.count, "readers_max": self.peak_count}
+        """Returns the last and the greatest number of readers, taking every rank to have as many as this one."""
+        return {"readers": self.count * self.rank_count, "readers_max": self.peak_count * self.rank_count}
 
 
-def _get_contents(reference: Any, window: Window, seconds: float) -> Any:
+def _get_contents(reference: Any, plan: PoolPlan, seconds: float) -> Any:
     try:
         return ray.get(reference, timeout=seconds)
     except GetTimeoutError:
         raise RecmillError(
-            f"No reader has given its part of {window.groups[0].segment.day} after {seconds:g} s. Each needs a CPU "
+            f"No reader has given its part of {plan.groups[0].segment.day} after {seconds:g} s. Each needs a CPU "
             "that is free in Ray. Add machines, or raise train.ray.wait_minutes."
         ) from None
     except RayTaskError as error:
         raise (error.cause if isinstance(error.cause, RecmillError | OSError) else error) from None
     except RayError as error:
         raise RecmillError(
-            f"The reader of {window.groups[0].segment.day} was lost {RETRIES + 1} times, perhaps for want of memory: "
+            f"The reader of {plan.groups[0].segment.day} was lost {RETRIES + 1} times, perhaps for want of memory: "
             f"{str(error).strip().splitlines()[0]}"
         ) from None

@@ -99,6 +99,10 @@ class ServerShardStores:
                 self.shards[name].append(ShardOnServer(servers[number], name, block, self._pending_calls))
         _get_results(allocations)
 
+    def route(self, indices: list[np.ndarray], ranks: Ranks) -> list[np.ndarray]:
+        """Returns the indices as they are, as they go to the servers with each pull and push."""
+        return indices
+
     def pull(self, indices: list[np.ndarray], training: bool) -> Callable[[], Tensor]:
         """Asks every server for its rows. The returned function waits for their vectors."""
         replies = self._exchange(indices, training)

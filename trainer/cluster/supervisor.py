@@ -150,9 +150,7 @@ class _Attempt:
         (rendezvous,) = wait_until_started([trainers[0].listen.remote()], ["Trainer 0"], timeout)
         self._trainers_running = True
         return [
-            trainer.run.remote(
-                work, replace(rendezvous, rank=rank, count=self.count), actors_on_node[node], context, trainers
-            )
+            trainer.run.remote(work, replace(rendezvous, rank=rank, count=self.count), actors_on_node[node], context)
             for rank, (trainer, node) in enumerate(zip(trainers, trainer_nodes, strict=True))
         ]
 

@@ -4,7 +4,7 @@ import io
 import os
 import queue
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -62,7 +62,6 @@ class TrainerActor:
         os.environ.update(environment)
         torch.set_num_threads(threads)
         self._output = _BufferedOutput()
-        self._broadcasts = queue.SimpleQueue[list[Any]]()
         self._listener_fd: int | None = None
         self._run_id: str | None = None
         options = {"highlight": False, "markup": False, "emoji": False, "soft_wrap": True}
@@ -80,25 +79,12 @@ class TrainerActor:
         self._listener_fd = listener.detach()
         return TcpRendezvous(host, port)
 
-    def run(
-        self, work: RankWork, rendezvous: TcpRendezvous, local_count: int, context: RayContext, trainers: Sequence[Any]
-    ) -> RankOutcome:
-        """Runs the job as one of `trainers`. `local_count` is how many actors share this machine's memory."""
-
-        def broadcast(object_refs: list[Any]) -> list[Any]:
-            if rendezvous.rank != 0:
-                return self._broadcasts.get()
-            ray.get([trainer.receive_broadcast.remote(object_refs) for trainer in trainers[1:]])
-            return object_refs
-
+    def run(self, work: RankWork, rendezvous: TcpRendezvous, local_count: int, context: RayContext) -> RankOutcome:
+        """Runs the job as one of the trainers. `local_count` is how many actors share this machine's memory."""
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(local_count))  # Ray shows each actor only its own GPU
-        context = replace(context, broadcast=broadcast, report_run_id=partial(setattr, self, "_run_id"))
+        context = replace(context, report_run_id=partial(setattr, self, "_run_id"))
         rendezvous = replace(rendezvous, listener_fd=self._listener_fd)
         return RankOutcome.of(partial(work, rendezvous, context), rendezvous.rank)
-
-    def receive_broadcast(self, object_refs: list[Any]) -> None:
-        """Passes rank 0's references on to the training thread."""
-        self._broadcasts.put(object_refs)
 
     def poll(self) -> tuple[str, str | None]:
         """Returns what it has printed since the last poll, and the id of its MLflow run."""

@@ -92,6 +92,11 @@ class ReadOrder:
     """How many days' rows are shuffled together (`train.shuffle_days`)."""
     negative_rate: float = 1
     """The share of the negative rows that is kept."""
+    shards: int = 1
+    """About how many row groups each batch draws on, which is how many ranks can divide the reading.
+
+    Checkpoints before format 4 lack it, and so go on in the order that they began with.
+    """
 
 
 class BestEpoch(NamedTuple):

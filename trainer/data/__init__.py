@@ -3,6 +3,7 @@
 Choosing rows:
     delayed_labels     the rows whose label windows close in a segment
     read_plan          the row groups of segments, and the shuffle windows that they are read in
+    interleaving       mixes a window's row groups into batches, and divides the groups among the ranks
     splits             the rows in each part of a split
     holdout            divides days into the segments to train on and those to hold out
     phases             groups the segments to train on into phases
@@ -12,7 +13,9 @@ Reading them:
     reader             reads row groups on threads, in order
     pool               holds a window's rows, laid out so that shuffled batches are quick to take
     pool_reader        filters row groups and fills pools with them
-    batches            cuts pools into `RowBatch`es
+    window_rows        takes a range of a window's rows, or a rank's share of it, from a pool
+    batches            cuts windows into `RowBatch`es
     stored_rows        `StoredRows`, which runs all of the above
     dataset            `StoreDataset`: what a model family reads for training
+    loader             runs the reading on a thread, some batches ahead of training
 """

@@ -14,12 +14,13 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.segments import TrainingPhase
 from trainer.data.batches import RowBatch
 from trainer.data.stored_rows import StoredRows
+from trainer.data.window_rows import ReadingRank
 from trainer.families.family import ModelFamily
 
 
 @dataclass(frozen=True)
 class EpochBatches:
-    """The global batches that are left of one epoch."""
+    """The batches that are left of one epoch."""
 
     batches: Generator[RowBatch, None, None]
     positions_per_batch: int
@@ -44,13 +45,24 @@ class StoreDataset:
     def check_days(cls, pipeline: Pipeline, days: Sequence[Manifest], will_train: bool) -> None:
         """Raises, before a job begins, if these days lack anything that the family needs beside the features."""
 
-    def train_batches(self, phase: TrainingPhase, columns: Sequence[str], maps: KeyMaps) -> EpochBatches:
-        """Reads on from the phase's epoch and position, with `columns` beside the features. Keys go through `maps`."""
+    def train_batches(
+        self, phase: TrainingPhase, columns: Sequence[str], maps: KeyMaps, reading_rank: ReadingRank, gathered: bool
+    ) -> EpochBatches:
+        """Reads on from the phase's epoch and position. The other arguments are those of `StoredRows.batches`."""
         settings = self.pipeline.train
         size = settings.batch_size * settings.accumulate
         max_ids = (settings.batch_cost or 0) * settings.accumulate
         batches = self.rows.batches(
-            phase.segments, columns, maps, size, max_ids, phase.order, phase.epoch, phase.position
+            phase.segments,
+            columns,
+            maps,
+            size,
+            max_ids,
+            phase.order,
+            phase.epoch,
+            phase.position,
+            reading_rank,
+            gathered,
         )
         return EpochBatches(batches, size)
 

@@ -102,6 +102,7 @@ class PoolContents:
     """The ids of the features that may have several in a row."""
     extras: pa.Table
     """The requested columns that are not model inputs, such as labels."""
+    group_sizes: list[int]
 
 
 class RowPool:
@@ -109,8 +110,10 @@ class RowPool:
 
     def __init__(self, layout: PoolLayout, capacity: int) -> None:
         self.layout = layout
-        self.on_rows_taken: Callable[[int], None] = lambda _: None
-        """The consumer calls it after each batch with the number of rows taken so far, which paces reading ahead."""
+        self.on_progress: Callable[[float], None] = lambda _: None
+        """The consumer calls it after each batch with the share of the rows taken so far, which paces reading ahead."""
+        self.group_sizes: list[int] = []
+        """How many rows each of its row groups has given."""
         self._capacity = capacity
         self._lock = threading.Lock()
         self._arrays: tuple[np.ndarray, np.ndarray] | None = None
@@ -148,20 +151,23 @@ class RowPool:
         self._order = np.arange(len(filled_rows)) if order is None else order
         self._pool_rows = self._order if len(filled_rows) == self._capacity else filled_rows[self._order]
         self._lists = [Bags.concat(parts) for parts in zip(*(group.lists for group in groups), strict=True)]
-        extras = concatenate([group.extras for group in groups])
-        self.extras = extras if order is None or not extras.num_columns else extras.combine_chunks().take(order)
+        self.group_sizes = [len(group.pool_rows) for group in groups]
+        extras = concatenate([group.extras for group in groups]).combine_chunks()
+        self.extras = extras if order is None or not extras.num_columns else extras.take(order)
 
     def contents(self) -> PoolContents:
         """Returns a sealed pool's rows, for another process."""
         singles, numbers = (array[self._pool_rows] for array in self._row_major())
-        return PoolContents(singles, numbers, [bags.take(self._order) for bags in self._lists], self.extras)
+        return PoolContents(
+            singles, numbers, [bags.take(self._order) for bags in self._lists], self.extras, self.group_sizes
+        )
 
     @classmethod
     def from_contents(cls, layout: PoolLayout, contents: PoolContents) -> "RowPool":
         """Returns a sealed pool of the rows that another process has read."""
         pool = cls(layout, len(contents.numbers))
         pool._arrays = (contents.singles, contents.numbers)
-        pool._lists, pool.extras = contents.lists, contents.extras
+        pool._lists, pool.extras, pool.group_sizes = contents.lists, contents.extras, contents.group_sizes
         pool._order = pool._pool_rows = np.arange(len(contents.numbers))
         return pool
 
@@ -179,8 +185,8 @@ class RowPool:
         single_counts = np.count_nonzero(singles != NO_ID, axis=1)[self._pool_rows]
         return sum((np.diff(bags.offsets)[self._order] for bags in self._lists), single_counts)
 
-    def take(self, rows: slice) -> PackedBatch:
-        """Returns the features of a range of rows, in the sealed order."""
+    def take(self, rows: slice | np.ndarray) -> PackedBatch:
+        """Returns the features of the rows at these places in the sealed order."""
         layout, order = self.layout, self._order[rows]
         row_count, bag_count = len(order), len(order) * len(layout.id_features)
         single_ids, numbers, any_missing = _gather_rows(*self._row_major(), self._pool_rows[rows])

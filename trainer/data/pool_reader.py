@@ -13,7 +13,7 @@ from features.store.store import Store
 from trainer.config.segments import ReadOrder, Segment, Split
 from trainer.data import reader
 from trainer.data.pool import FilledGroup, PoolContents, PoolLayout, RowPool
-from trainer.data.read_plan import RowGroup, Window
+from trainer.data.read_plan import PoolPlan, RowGroup
 from trainer.data.splits import SplitAssignment, uniform_by_row_id
 
 
@@ -25,6 +25,12 @@ class RowFilter:
     positives_only: bool
     order: ReadOrder
     assignments: Mapping[Split, SplitAssignment]
+
+    def may_drop_rows(self, group: RowGroup) -> bool:
+        """Returns whether the group may give fewer rows than it stores."""
+        segment = group.segment
+        takes_part_of_day = segment.start or segment.stop or segment.split or group.due
+        return bool(takes_part_of_day or self.positives_only or self.order.negative_rate < 1)
 
     def apply(self, segment: Segment, table: pa.Table) -> pa.Table:
         """Returns the rows to keep of a row group that was read for this segment."""
@@ -63,37 +69,35 @@ class _FillTask:
         return self.pool.fill(self.start, table)
 
 
-def read_pools(spec: EpochReadSpec, windows: Sequence[Window]) -> Generator[RowPool, None, None]:
-    """Yields a sealed pool for each window.
+def read_pools(spec: EpochReadSpec, plans: Sequence[PoolPlan]) -> Generator[RowPool, None, None]:
+    """Yields a sealed pool for each plan.
 
-    A shuffled pool is filled at the pace at which the one before is emptied, so that training does not wait for it
-    and reading does not run far ahead.
+    A pool is filled at the pace at which the one before is emptied, so that training does not wait for it and reading
+    does not run far ahead.
     """
-    shuffled = spec.row_filter.order.shuffled
-    pools = [RowPool(spec.layout, window.stop - window.start) for window in windows]
+    pools = [RowPool(spec.layout, sum(group.rows for group in plan.groups)) for plan in plans]
     tasks = []
-    for window, pool in zip(windows, pools, strict=True):
+    for plan, pool in zip(plans, pools, strict=True):
         start = 0
-        for group in window.groups:
+        for group in plan.groups:
             tasks.append(_FillTask(group, spec.row_filter, pool, start))
             start += group.rows
     filled: list[FilledGroup] = []  # for the pool that is sealed next
 
-    def fill_in_proportion(results: Iterator[FilledGroup], group_count: int, pool_rows: int, taken_rows: int) -> None:
-        filled.extend(islice(results, group_count * taken_rows // max(1, pool_rows) - len(filled)))
+    def fill_in_proportion(results: Iterator[FilledGroup], group_count: int, share: float) -> None:
+        filled.extend(islice(results, int(group_count * share) - len(filled)))
 
     with closing(reader.read(spec.store, tasks, spec.columns)) as results:
-        for window, pool, next_window in zip_longest(windows, pools, windows[1:]):
-            filled.extend(islice(results, len(window.groups) - len(filled)))
-            row_count = sum(len(group.pool_rows) for group in filled)
-            pool.seal(filled, window.permutation(row_count) if shuffled else None)
+        for plan, pool, next_plan in zip_longest(plans, pools, plans[1:]):
+            filled.extend(islice(results, len(plan.groups) - len(filled)))
+            pool.seal(filled, plan.permutation([len(group.pool_rows) for group in filled]))
             filled.clear()
-            if shuffled and next_window:
-                pool.on_rows_taken = partial(fill_in_proportion, results, len(next_window.groups), row_count)
+            if next_plan and len(next_plan.groups) > 1:
+                pool.on_progress = partial(fill_in_proportion, results, len(next_plan.groups))
             yield pool
 
 
-def read_window(spec: EpochReadSpec, window: Window) -> PoolContents:
-    """Returns one window's rows in their final order. This is the task that a remote reader runs."""
-    (pool,) = read_pools(spec, [window])
+def read_pool_contents(spec: EpochReadSpec, plan: PoolPlan) -> PoolContents:
+    """Returns one pool's rows in their final order. This is the task that a remote reader runs."""
+    (pool,) = read_pools(spec, [plan])
     return pool.contents()

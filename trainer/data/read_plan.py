@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
-from itertools import groupby
+from itertools import accumulate, groupby, zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,9 @@ from trainer.config.segments import DUE_COLUMN_PREFIX, ReadOrder, Segment
 from trainer.data.delayed_labels import DueRows, at_or_after, readable_due_rows
 
 SHUFFLE_ROWS = 2**20
-"""Row groups are shuffled, and then the rows within windows of about this many."""
+"""Without interleaving, row groups are shuffled, and then the rows within windows of about this many."""
+SHARD_ROWS = 32_768
+"""An interleaved window has up to this many rows for each of `ReadOrder.shards`. It is the size of a full row group."""
 
 
 def times_and_row_ids(table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
@@ -98,30 +100,73 @@ def row_groups(
 
 
 @dataclass(frozen=True)
+class PoolPlan:
+    """The row groups that one rank reads into one pool, and how it shuffles their rows."""
+
+    groups: list[RowGroup]
+    seed: tuple[int, ...] | None
+    """It is None if the rows keep their stored order."""
+    group_numbers: list[int] | None = None
+    """The groups' places in an interleaved window, in which each group is shuffled separately."""
+
+    def permutation(self, group_sizes: Sequence[int]) -> np.ndarray | None:
+        """Returns the shuffled order of the rows, given how many of each group are left after filtering."""
+        if self.seed is None:
+            return None
+        if self.group_numbers is None:
+            return np.random.default_rng(self.seed).permutation(sum(group_sizes))
+        starts = accumulate(group_sizes, initial=0)
+        return np.concatenate(
+            [
+                start + np.random.default_rng([*self.seed, 1 + number]).permutation(size)
+                for number, size, start in zip(self.group_numbers, group_sizes, starts, strict=False)
+            ]
+        )
+
+
+@dataclass(frozen=True)
 class Window:
-    """Row groups whose rows are shuffled together. They take the positions from `start` to `stop` in the epoch."""
+    """Row groups whose rows are mixed together. They take the positions from `start` to `stop` in the epoch."""
 
     groups: list[RowGroup]
     start: int
     stop: int
-    seed: tuple[int, ...]
+    seed: tuple[int, ...] | None
+    """It is None if the epoch is not shuffled."""
 
-    def permutation(self, rows: int) -> np.ndarray:
-        """Returns the shuffled order of the window's rows, of which `rows` are left after filtering."""
-        return np.random.default_rng([*self.seed, self.start]).permutation(rows)
+    @property
+    def group_sizes(self) -> np.ndarray:
+        """How many rows each group stores."""
+        return np.array([group.rows for group in self.groups], np.int64)
+
+    def pool_plan(self, group_numbers: list[int] | None = None) -> PoolPlan:
+        """Returns the plan for reading the whole window, or these groups of an interleaved one."""
+        groups = self.groups if group_numbers is None else [self.groups[number] for number in group_numbers]
+        return PoolPlan(groups, self.seed and (*self.seed, self.start), group_numbers)
+
+
+def is_interleaved(groups: Sequence[RowGroup], order: ReadOrder) -> bool:
+    """Returns whether an epoch's batches interleave its groups. One group's worth of rows is too little to divide."""
+    return order.shards > 1 and len(groups) > 1 and sum(group.rows for group in groups) > SHARD_ROWS
 
 
 def plan_windows(groups: Sequence[RowGroup], order: ReadOrder, epoch: int) -> list[Window]:
-    """Returns an epoch's windows in reading order. Without shuffling, each row group is a window."""
+    """Returns an epoch's windows in reading order. If it is neither shuffled nor interleaved, each group is one."""
     if not groups:
         return []
     first_day = groups[0].segment.day
     seed = (order.seed, first_day.toordinal(), epoch)
     rng = np.random.default_rng([*seed, 2**63])
+    interleaved = is_interleaved(groups, order)
 
     def period_of(group: RowGroup) -> int:
         """Numbers the runs of `window_days` days. Groups are shuffled only within a run."""
         return (group.segment.day - first_day).days // order.window_days if order.window_days else 0
+
+    def is_full(rows: int, next_group: RowGroup) -> bool:
+        if interleaved:
+            return rows + next_group.rows > order.shards * SHARD_ROWS
+        return rows >= SHUFFLE_ROWS or not order.shuffled
 
     windows = []
     start = stop = 0
@@ -130,11 +175,11 @@ def plan_windows(groups: Sequence[RowGroup], order: ReadOrder, epoch: int) -> li
         if order.shuffled:
             period = [period[number] for number in rng.permutation(len(period))]
         pending = []
-        for group in period:
+        for group, next_group in zip_longest(period, period[1:]):
             pending.append(group)
             stop += group.rows
-            if stop - start >= SHUFFLE_ROWS or not order.shuffled or group is period[-1]:
-                windows.append(Window(pending, start, stop, seed))
+            if next_group is None or is_full(stop - start, next_group):
+                windows.append(Window(pending, start, stop, seed if order.shuffled else None))
                 pending, start = [], stop
     return windows
 

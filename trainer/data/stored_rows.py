@@ -1,9 +1,10 @@
-"""Reads the store's rows as global batches, which are the same on every rank and for any number of ranks."""
+"""Reads the store's rows as global batches, which are the same for any number of ranks, or as a rank's shares."""
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from typing import Protocol
 
 import pyarrow as pa
@@ -16,20 +17,24 @@ from trainer.batch.columns import KeyMaps, required_columns, timeline_columns
 from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.config.segments import DUE_COLUMN_PREFIX, ReadOrder, Segment, Split
 from trainer.data import reader
-from trainer.data.batches import RowBatch, cut_into_batches
+from trainer.data.batches import RowBatch, WindowRows, cut_into_batches
+from trainer.data.interleaving import GroupAssignment, assign_groups
 from trainer.data.pool import PoolLayout, RowPool
 from trainer.data.pool_reader import EpochReadSpec, RowFilter, read_pools
-from trainer.data.read_plan import Window, plan_windows, row_groups
+from trainer.data.read_plan import PoolPlan, RowGroup, is_interleaved, plan_windows, row_groups
 from trainer.data.splits import SplitAssignment
+from trainer.data.window_rows import InterleavedWindow, ReadingRank, WholeWindow
+from trainer.distributed.shared_memory import PerMachine, call_here
 
 IN_ORDER = ReadOrder()
+ONLY_READER = ReadingRank()
 
 
 class PoolReaders(Protocol):
     """Other processes that read windows for this one."""
 
-    def read_pools(self, spec: EpochReadSpec, windows: Sequence[Window]) -> Generator[RowPool, None, None]:
-        """Yields a sealed pool for each window, as `pool_reader.read_pools` does."""
+    def read_pools(self, spec: EpochReadSpec, plans: Sequence[PoolPlan]) -> Generator[RowPool, None, None]:
+        """Yields a sealed pool for each plan, as `pool_reader.read_pools` does."""
 
 
 class StoredRows:
@@ -49,7 +54,8 @@ class StoredRows:
         self.store, self.manifests, self.features = store, manifests, features
         self.label, self.positives_only = label, positives_only
         self.readers: PoolReaders | None = None
-        """If it is set, every rank must ask for the same batches."""
+        self.per_machine: PerMachine = call_here
+        """In training it is `Ranks.per_machine`. Every rank must then ask for the same days' timelines."""
         self.planned_days: set[date] = set()
         """Days that will be read. Their timelines' events are loaded together, and so only once."""
         self._assignments: dict[Split, SplitAssignment] = {}
@@ -60,7 +66,9 @@ class StoredRows:
         days = {segment.day for segment in segments}
         if not (self._event_logs and days <= self._event_logs.days):
             self._event_logs = None  # frees its memory first
-            self._event_logs = StoredEventLogs(self.store, self.manifests, self.features, days | self.planned_days)
+            self._event_logs = self.per_machine(
+                partial(StoredEventLogs, self.store, self.manifests, self.features, days | self.planned_days)
+            )
         return self._event_logs
 
     def position_count(self, segments: Sequence[Segment], columns: Sequence[str] = ()) -> int:
@@ -80,22 +88,65 @@ class StoredRows:
         order: ReadOrder = IN_ORDER,
         epoch: int = 0,
         position: int = 0,
+        reading_rank: ReadingRank = ONLY_READER,
+        gathered: bool = False,
     ) -> Generator[RowBatch, None, None]:
-        """Yields an epoch's batches from `position` on.
+        """Returns `reading_rank`'s share of each of an epoch's batches from `position` on.
 
-        Keys of the tables in `maps` are looked up there. Other tables use the rows that the feature job stored.
+        With `gathered`, the ranks exchange their shares, so that each gets the global batches. Keys of the tables in
+        `maps` are looked up there. Other tables use the rows that the feature job stored.
         """
         groups = row_groups(segments, self.manifests, self.features, extra_columns)
         extra_columns = list(dict.fromkeys([*extra_columns, *timeline_columns(self.features)]))
         layout = PoolLayout(self.features, maps, self._list_columns({group.day for group in groups}), extra_columns)
         columns = self._columns_to_read(segments, [*extra_columns, *required_columns(self.features, maps)], order)
-        windows = [window for window in plan_windows(groups, order, epoch) if window.stop > position]
         spec = EpochReadSpec(self.store, layout, columns, self._row_filter(segments, order))
+        event_logs = self.event_logs(segments) if self.features.timelines and groups else None
+
+        # What is above may need the other ranks, so it runs at once, and not on the thread that takes the batches.
+        def generate() -> Generator[RowBatch, None, None]:
+            with closing(self._windows(spec, groups, epoch, position, reading_rank, bool(max_ids))) as windows:
+                for batch in cut_into_batches(windows, max_rows, max_ids, position):
+                    if gathered and reading_rank.all_gather:
+                        batch = batch.gathered(reading_rank.all_gather)
+                    else:
+                        batch = batch.of_rank(reading_rank.rank, reading_rank.count)
+                    if event_logs:
+                        batch = replace(batch, packed=replace(batch.packed, timelines=event_logs.spans(batch.extras)))
+                    yield batch
+
+        return generate()
+
+    def _windows(
+        self,
+        spec: EpochReadSpec,
+        groups: Sequence[RowGroup],
+        epoch: int,
+        position: int,
+        reading_rank: ReadingRank,
+        needs_id_counts: bool,
+    ) -> Generator[WindowRows, None, None]:
+        """Reads this rank's part of each window that has rows from `position` on."""
         read = self.readers.read_pools if self.readers else read_pools
-        with closing(read(spec, windows)) as pools:
-            for batch in cut_into_batches(windows, pools, max_rows, max_ids, position):
-                spans = self.event_logs(segments).spans(batch.extras) if self.features.timelines else None
-                yield replace(batch, packed=replace(batch.packed, timelines=spans)) if spans else batch
+        all_windows = plan_windows(groups, spec.row_filter.order, epoch)
+        windows = [window for window in all_windows if window.stop > position]
+        if not is_interleaved(groups, spec.row_filter.order):
+            with closing(read(spec, [window.pool_plan() for window in windows])) as pools:
+                yield from map(WholeWindow, windows, pools)
+            return
+
+        if reading_rank.all_gather or not (needs_id_counts or any(map(spec.row_filter.may_drop_rows, groups))):
+            assignments = assign_groups([window.group_sizes for window in all_windows], reading_rank.count)
+            assignments = assignments[len(all_windows) - len(windows) :]
+        else:
+            assignments = [GroupAssignment.one_team(len(window.groups), reading_rank.count) for window in windows]
+        plans = [
+            window.pool_plan(teams.groups_of(reading_rank.rank).tolist())
+            for window, teams in zip(windows, assignments, strict=True)
+        ]
+        with closing(read(spec, plans)) as pools:
+            for window, pool, teams in zip(windows, pools, assignments, strict=True):
+                yield InterleavedWindow(window, pool, teams, reading_rank)
 
     def tables(self, segments: Sequence[Segment], columns: Sequence[str]) -> Generator[pa.Table, None, None]:
         """Yields the segments' rows as Arrow tables, a row group at a time, in stored order."""

@@ -4,6 +4,7 @@ host_memory     the memory of this machine or container
 sigterm         handlers that turn SIGTERM into a request to stop
 transfers       copies between the host and a GPU that overlap with training
 rendezvous      how ranks find each other
+shared_memory   one copy of large arrays for all ranks of a machine
 ranks           `Ranks`: this process's rank, and the collective operations
 failures        what the other ranks and the launcher do when a rank fails
 process_group   `join_ranks`, which sets all of that up

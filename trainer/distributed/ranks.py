@@ -1,5 +1,6 @@
 """This process's place among the ranks of a job, and the collective operations between them."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from features.runtime.errors import RecmillError
+from trainer.distributed.shared_memory import SharedValue, machine_id, memory_file
 
 Value = TypeVar("Value")
 
@@ -36,9 +38,16 @@ class Ranks:
         self.expects_heartbeats = True
         """Switch it off while a rank may hold the GIL for long, and so send none."""
         self._group = self._background_group = None
+        self.for_loader = self
+        """The same ranks for the loader's thread, whose collectives are ordered apart from the training thread's."""
         if self.count > 1:
             self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
             self._background_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+            self.for_loader = copy.copy(self)
+            self.for_loader._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        machine_ids = self.all_gather(machine_id()) if self.count > 1 else [""]
+        self._first_rank_here = machine_ids.index(machine_ids[self.rank])
+        self._any_shares_machine = len(set(machine_ids)) < self.count
 
     @property
     def is_rank0(self) -> bool:
@@ -60,6 +69,29 @@ class Ranks:
         if error_text is not None:
             raise RecmillError(error_text)
         return cloudpickle.loads(pickled_result)
+
+    def per_machine(self, make: Callable[[], Value]) -> Value:
+        """Calls `make` on one rank of each machine. The ranks there get its result, and share its arrays' memory.
+
+        `make` must give the same on every rank, and call no collective. Every rank raises its `RecmillError`.
+        """
+        if not self._any_shares_machine:
+            return make()
+        with memory_file() as file:
+            outcome: SharedValue | str | None = None
+            if self.rank == self._first_rank_here:
+                try:
+                    outcome = SharedValue.write(make(), file)
+                except RecmillError as error:
+                    outcome = str(error)
+            outcomes = self.all_gather(outcome)
+            if error_texts := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+                raise RecmillError(error_texts[0])
+            shared = outcomes[self._first_rank_here]
+            assert isinstance(shared, SharedValue)
+            value: Value = shared.load()
+            self.barrier()  # the file must stay open until all have mapped it
+        return value
 
     def all_gather(self, value: Value, in_background: bool = False) -> list[Value]:
         """Returns every rank's value, in rank order. One other thread may gather at the same time, `in_background`."""
@@ -87,11 +119,29 @@ class Ranks:
         dist.all_to_all_single(received, tensor.contiguous(), receive_counts, send_counts, self._group)
         return received
 
+    def exchange_counts(self, send_counts: list[int]) -> list[int]:
+        """Returns the `receive_counts` of an `all_to_all` in which every rank sends its `send_counts`."""
+        ones = [1] * self.count
+        return send_counts if self.count == 1 else self.all_to_all(torch.tensor(send_counts), ones, ones).tolist()
+
     def any_of(self, *flags: bool) -> list[bool]:
         """Returns for each flag whether some rank has it set. It goes by the CPU, so no rank waits for its GPU."""
         if self.count == 1:
             return list(flags)
         return self.all_reduce(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
+
+    def start_any_of(self, read_flags: Callable[[], list[bool]]) -> Callable[[], list[bool]]:
+        """Starts `any_of` without waiting. The returned function gives its result, or on one rank the latest flags."""
+        if self.count == 1:
+            return read_flags
+        counts = torch.tensor(read_flags(), dtype=torch.int32)
+        work = dist.all_reduce(counts, group=self._group, async_op=True)
+
+        def result() -> list[bool]:
+            work.wait()
+            return counts.bool().tolist()
+
+        return result
 
     def max_of(self, number: int) -> int:
         """Returns the largest of the ranks' numbers."""
@@ -129,8 +179,8 @@ class Ranks:
         """Sends `arrays[r]` to rank r. Returns those received, joined. All are vectors of one dtype."""
         if self.count == 1:
             return arrays[0]
-        sizes, one_each = [array.nbytes for array in arrays], [1] * self.count
-        received_sizes = self.all_to_all(torch.tensor(sizes), one_each, one_each).tolist()
+        sizes = [array.nbytes for array in arrays]
+        received_sizes = self.exchange_counts(sizes)
         content = torch.from_numpy(np.concatenate(arrays).view(np.uint8))
         return np.frombuffer(self.all_to_all(content, sizes, received_sizes).numpy(), arrays[0].dtype)
 
@@ -150,4 +200,5 @@ class Ranks:
 
     def close(self) -> None:
         """Drops the gloo groups, so that their threads can end."""
-        self._group = self._background_group = None
+        for ranks in (self, self.for_loader):
+            ranks._group = ranks._background_group = None

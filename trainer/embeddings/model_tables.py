@@ -4,12 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trainer.batch.bags import Bags
 from trainer.batch.packed_batch import PackedBatch
-from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.pipeline import Pipeline
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.transfers import Transfers
@@ -37,7 +35,6 @@ class ModelTables(Mapping[str, EmbeddingTable]):
         self.layout = model.front.layout
         self.ranks = ranks
         self.transfers = Transfers(ranks.device)
-        self._host_transfers = Transfers(torch.device("cpu"))
         self.steps = 0
         """How many training steps the model has taken, over all jobs."""
         self.backend: TableBackend = (
@@ -62,6 +59,7 @@ class ModelTables(Mapping[str, EmbeddingTable]):
             PreloadedVectors.read(file, feature, model.config.embedding_dim, f"train.tables.{name}.load")
             if file
             else None,
+            self.ranks.per_machine,
         )
 
     def __getitem__(self, name: str) -> EmbeddingTable:
@@ -89,7 +87,7 @@ class ModelTables(Mapping[str, EmbeddingTable]):
 
     def scoring_maps(self) -> dict[str, np.ndarray]:
         """Returns `owners` without the keys that have not been trained on, as an export would have them."""
-        return {name: self[name].scoring_map() for name in self.maps}
+        return self.ranks.per_machine(lambda: {name: self[name].scoring_map() for name in self.maps})
 
     def move_to(self, maps: Mapping[str, RowMap]) -> None:
         """Puts these ZCH maps into use, in place of the tables' current ones."""
@@ -108,10 +106,8 @@ class ModelTables(Mapping[str, EmbeddingTable]):
         }
 
     def send(self, batch: PackedBatch) -> tuple[Any, ...]:
-        """Starts the all-to-all of this rank's ids. `backend.pooled`
-        takes the result, and gives their embeddings."""
-        transfers = self._host_transfers if self.backend.takes_ids_on_host else self.transfers
-        return self.backend.send(to_keyed_jagged(batch, transfers.upload))
+        """Starts the all-to-all of this rank's ids. `backend.pooled` takes the result, and gives their embeddings."""
+        return self.backend.send(self.backend.route(batch, self.ranks), self.transfers.upload)
 
     def pooled_for_scoring(self, sent_ids: tuple[Any, ...]) -> Tensor:
         """Returns the embeddings [rows, slots, dim] for a forward pass that no backward pass will follow."""

@@ -29,20 +29,18 @@ def default_l2(trained_rows: int, fields: int) -> float:
 def penalty_shares(batch: PackedBatch) -> np.ndarray:
     """Returns [rows, fields]: for each bag, the mean over its ids of 1 / the id's count in that field of the batch."""
     shares = np.zeros((len(batch.keys), len(batch)), np.float32)
-    for field, field_shares in enumerate(shares):
+    for field in range(len(shares)):
         offsets = batch.offsets[field * len(batch) : (field + 1) * len(batch) + 1]
-        distinct, distinct_of_id = unique_with_inverse(batch.ids[offsets[0] : offsets[-1]])
-        _mean_inverse_counts(distinct_of_id, len(distinct), offsets - offsets[0], field_shares)
+        _, distinct_of_id = unique_with_inverse(batch.ids[offsets[0] : offsets[-1]])
+        shares[field] = mean_inverse_counts(distinct_of_id, np.bincount(distinct_of_id), offsets - offsets[0])
     return shares.T
 
 
 @compiled
-def _mean_inverse_counts(
-    distinct_of_id: np.ndarray, distinct_count: int, offsets: np.ndarray, means: np.ndarray
-) -> None:
-    counts = np.zeros(distinct_count, np.int64)
-    for index in distinct_of_id:
-        counts[index] += 1
+def mean_inverse_counts(distinct_of_id: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Returns each bag's mean of 1 / count, given which distinct id each id is, and the counts of those."""
+    means = np.zeros(len(offsets) - 1, np.float32)
     for bag in range(len(means)):
         for position in range(offsets[bag], offsets[bag + 1]):
             means[bag] += 1 / (counts[distinct_of_id[position]] * (offsets[bag + 1] - offsets[bag]))
+    return means

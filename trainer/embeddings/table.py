@@ -1,6 +1,7 @@
 """One embedding table in training. In a ZCH table, vectors follow their keys from one map to the next.
 
-Every rank has the whole map, and only its own shards of the vectors. No value depends on how the table is sharded.
+A rank has its shards of the vectors. The ranks of a machine share one copy of the whole map and its marks. No value
+depends on how the table is sharded.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ import torch
 
 from features.zch.counts import find_in_sorted
 from features.zch.layout import EMPTY, RESERVED, Layout
+from trainer.distributed.shared_memory import PerMachine, call_here
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.preloaded import PreloadedVectors
 from trainer.embeddings.storage.initializer import CHUNK_ROWS, RowInitializer
@@ -26,6 +28,28 @@ class RowMap:
     layout: Layout
     owners: np.ndarray
     fingerprint: str
+
+
+@dataclass(frozen=True)
+class _MapChange:
+    """What becomes of a table's rows under a new map."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    """The row that the key of each of `sources` moves to."""
+    new_rows: np.ndarray
+    """The rows whose keys had none before."""
+    marks: dict[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls, rows: np.ndarray, sources: np.ndarray, old_marks: Mapping[str, np.ndarray], marks: dict[str, np.ndarray]
+    ) -> "_MapChange":
+        """Takes the changed rows and the source of each, or -1. It gives those rows their sources' flags in `marks`."""
+        has_source = sources >= 0
+        for name, flags in old_marks.items():
+            marks[name][rows] = has_source & flags[sources]
+        return cls(sources[has_source], rows[has_source], rows[~has_source], marks)
 
 
 class EmbeddingTable:
@@ -43,11 +67,12 @@ class EmbeddingTable:
         layout: Layout | None,
         all_gather: Callable[[Any], list[Any]] | None = None,
         preloaded: PreloadedVectors | None = None,
+        per_machine: PerMachine = call_here,
     ) -> None:
         self.name, self.full_block, self.shards = name, full_block, shards
         self.initializer = RowInitializer(seed, name, full_block)
-        self._all_gather, self._preloaded = all_gather, preloaded
-        self.map = RowMap(layout, layout.empty(), "") if layout else None
+        self._all_gather, self._preloaded, self._per_machine = all_gather, preloaded, per_machine
+        self.map = RowMap(layout, per_machine(layout.empty), "") if layout else None
         self.marks = {"updated": np.zeros(layout.rows, bool)} if layout else {}
         """Flags for each row of a ZCH table. `updated`: it has been trained for its present owner. During several
         epochs also `known`: it had been before the first, and `met`: its id is known or has occurred in this one."""
@@ -58,11 +83,19 @@ class EmbeddingTable:
 
     def move_to(self, new_map: RowMap) -> None:
         """Changes to another map of the same size. A key keeps its vector and optimizer state; a new key is reset."""
-        if self.map and self.map.fingerprint != new_map.fingerprint:
-            rows = np.flatnonzero((new_map.owners != EMPTY) & (new_map.owners != self.map.owners))
-            sources = _source_rows(self.map, new_map, rows)
-            self._copy_rows(sources[sources >= 0], rows[sources >= 0])
-            self._switch_map(new_map, rows, sources, self.marks)
+        old_map = self.map
+        if not old_map or old_map.fingerprint == new_map.fingerprint:
+            return
+
+        def plan_move() -> _MapChange:
+            rows = np.flatnonzero((new_map.owners != EMPTY) & (new_map.owners != old_map.owners))
+            marks = {name: flags.copy() for name, flags in self.marks.items()}
+            return _MapChange.of(rows, _source_rows(old_map, new_map, rows), self.marks, marks)
+
+        change = self._per_machine(plan_move)
+        self._copy_rows(change.sources, change.targets)
+        self.marks = change.marks
+        self._switch_map(new_map, change.new_rows)
 
     def reassign(self, rows: np.ndarray, owners: np.ndarray, fingerprint: str) -> None:
         """Gives these rows to keys that had none, or to EMPTY. It edits the map in place, so it is quick at any size.
@@ -72,9 +105,7 @@ class EmbeddingTable:
         assert self.map
         self.map.owners[rows] = owners
         self.marks["updated"][rows] = False
-        owned_rows = rows[owners != EMPTY]
-        edited_map = RowMap(self.map.layout, self.map.owners, fingerprint)
-        self._switch_map(edited_map, owned_rows, np.full(len(owned_rows), -1), {})
+        self._switch_map(RowMap(self.map.layout, self.map.owners, fingerprint), rows[owners != EMPTY])
 
     def load(
         self,
@@ -89,13 +120,19 @@ class EmbeddingTable:
             for shard in self.shards:
                 shard.load(pieces, None)
             return
-        rows, sources = np.flatnonzero(new_map.owners != EMPTY), np.full(self.full_block.rows, -1)
-        sources[rows] = _source_rows(saved_map, new_map, rows)
+
+        def plan_move() -> tuple[np.ndarray, _MapChange]:
+            rows, sources = np.flatnonzero(new_map.owners != EMPTY), np.full(self.full_block.rows, -1)
+            sources[rows] = _source_rows(saved_map, new_map, rows)
+            marks = {name: np.zeros(self.full_block.rows, bool) for name in saved_marks}
+            return sources, _MapChange.of(rows, sources[rows], saved_marks, marks)
+
+        source_by_row, change = self._per_machine(plan_move)
         for shard in self.shards:
             shard_rows, _ = shard.block.slices_in(self.full_block)
-            shard.load(pieces, sources[shard_rows])
-        self.marks = {name: np.zeros(self.full_block.rows, bool) for name in saved_marks}
-        self._switch_map(new_map, rows, sources[rows], saved_marks)
+            shard.load(pieces, source_by_row[shard_rows])
+        self.marks = change.marks
+        self._switch_map(new_map, change.new_rows)
 
     def touch(self, rows: np.ndarray) -> None:
         """Makes sure that these rows have their first vectors, which a table in files puts off until they are used."""
@@ -105,8 +142,8 @@ class EmbeddingTable:
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         """Resets the marks by which each of several epochs tells an id's first event."""
         if self.map and epochs > 1:
-            known = self.marks["known"] if epoch and "known" in self.marks else self.marks["updated"].copy()
-            self.marks |= {"known": known, "met": known.copy()}
+            known = self.marks["known" if epoch and "known" in self.marks else "updated"]
+            self.marks |= self._per_machine(lambda: {"known": known.copy(), "met": known.copy()})
 
     def end_epochs(self) -> None:
         """Drops the marks that `begin_epoch` added."""
@@ -136,17 +173,13 @@ class EmbeddingTable:
         for shard, rows, values in writes:
             shard.put(rows, values)
 
-    def _switch_map(
-        self, new_map: RowMap, rows: np.ndarray, sources: np.ndarray, old_marks: Mapping[str, np.ndarray]
-    ) -> None:
-        """Gives `rows` the marks of their `sources`, and resets those whose source is -1."""
-        for name, flags in old_marks.items():
-            self.marks[name][rows] = (sources >= 0) & flags[sources]
+    def _switch_map(self, new_map: RowMap, new_rows: np.ndarray) -> None:
+        """Puts the map into use, and resets the rows whose keys had none before."""
         self.map = new_map
-        new_rows = rows[sources < 0]
         for shard in self.shards:
             shard.reset_rows(new_rows, self.initializer.with_salt(new_map.fingerprint))
-        self._preload(new_rows, new_map.owners[new_rows])
+        if self._preloaded:
+            self._preload(new_rows, new_map.owners[new_rows])
 
     def _preload(self, rows: np.ndarray, ids: np.ndarray) -> None:
         """Writes the preloaded vectors of those `ids` that have one into their `rows`, which then count as trained."""

@@ -20,16 +20,19 @@ from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import MetricColumns, Pipeline
 from trainer.config.sections.model import ModelSpec
-from trainer.config.segments import Segment
+from trainer.config.segments import ReadOrder, Segment
 from trainer.config.tasks import Task, Tasks
 from trainer.data.batches import RowBatch
 from trainer.data.dataset import StoreDataset, dataset_class
-from trainer.data.stored_rows import StoredRows
+from trainer.data.stored_rows import IN_ORDER, StoredRows
+from trainer.data.window_rows import ReadingRank
 from trainer.distributed.ranks import Ranks
 from trainer.evaluation.result import EvalResult
 from trainer.models.base import DenseModel
 from trainer.serving.retrieval.towers import TowerInputs, TowerName
 from trainer.serving.scorer import Scorer
+
+GROUPS_PER_RANK = 4
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,12 @@ class EvalModel:
 
     def rank_batches(self, rows: StoredRows, segments: Sequence[Segment], columns: Sequence[str]) -> Iterator[RowBatch]:
         """Yields this rank's rows of the segments. Every rank gets as many batches, of which some may be empty."""
-        for batch in rows.batches(segments, columns, self.maps, self.module.front.layout.scoring_batch_size):
-            local = self.ranks.slice_of(len(batch))
-            yield RowBatch(batch.packed[local], batch.extras[local], batch.position)
+        ranks = self.ranks
+        size = self.module.front.layout.scoring_batch_size * ranks.count
+        # The order does not matter here, so a window has just enough row groups for each rank to read its own.
+        order = ReadOrder(shards=GROUPS_PER_RANK * ranks.count) if ranks.count > 1 else IN_ORDER
+        reading_rank = ReadingRank(ranks.rank, ranks.count, ranks.all_gather)
+        return rows.batches(segments, columns, self.maps, size, order=order, reading_rank=reading_rank)
 
     def scored_batches(
         self, rows: StoredRows, segments: Sequence[Segment], columns: Sequence[str]

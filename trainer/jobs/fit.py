@@ -26,10 +26,11 @@ from trainer.data.dataset import StoreDataset, dataset_class
 from trainer.distributed.process_group import join_ranks
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.rendezvous import Rendezvous
-from trainer.embeddings.backends.parameter_server import RankShardStores, ShardStores
+from trainer.embeddings.backends.parameter_server import ShardStores
+from trainer.embeddings.backends.rank_stores import RankShardStores
 from trainer.embeddings.placement.bucket_planner import plan_buckets
 from trainer.embeddings.placement.plan import TablePlan, show_plan
-from trainer.embeddings.placement.torchrec_planner import check_table_settings, plan_tables
+from trainer.embeddings.placement.torchrec_planner import check_table_settings, exchanges_distinct_rows, plan_tables
 from trainer.evaluation.base import ScoreFile
 from trainer.evaluation.result import EvalResult
 from trainer.loop.metrics_logger import MetricsLogger, RunLog, headline
@@ -129,7 +130,7 @@ class ModelFitter:
         self.ray_context = ray_context
         store = Store(self.pipeline.data.store)
         self.records = CheckpointRecords.of(store, self.pipeline.data.name)
-        self.maps = StoredMaps(self.pipeline.data, store, plan.manifests)
+        self.maps = StoredMaps(self.pipeline.data, store, plan.manifests, ranks.per_machine)
         self.model = new_model(self.pipeline)
 
         self.setup = FitSetup(plan, self._plan_tables(), self.model.config.model_dump(), str(ranks.device), ranks.count)
@@ -155,7 +156,9 @@ class ModelFitter:
 
         tables = train_step.tables
         usage = tables.backend.usage() | (readers.usage() if readers else {})
-        occupancy = {f"zch_occupancy/{name}": float((owners >= 0).mean()) for name, owners in tables.owners.items()}
+        occupancy = ranks.run_on_rank0(
+            lambda: {f"zch_occupancy/{name}": float((owners >= 0).mean()) for name, owners in tables.owners.items()}
+        )
         if usage:
             extras["usage"] = logger.speed | usage
         if self.model.front.gates:
@@ -177,6 +180,7 @@ class ModelFitter:
         dataset = dataset_class(pipeline.model.family)(
             pipeline, plan.manifests, pipeline.data, pipeline.tasks.main.label
         )
+        dataset.rows.per_machine = self.ranks.per_machine
         dataset.rows.planned_days = {segment.day for segment in [*plan.training_segments, *plan.holdout]}
         return dataset
 
@@ -212,15 +216,13 @@ class ModelFitter:
         return table_plan
 
     def _shard_stores(self) -> ShardStores | None:
-        """Returns what holds the tables, if they are on servers or in files."""
+        """Returns what holds the tables, unless torchrec's modules do."""
         table_plan, settings = self.setup.table_plan, self.pipeline.train
         if self.ray_context and table_plan.servers:
             return self.ray_context.shard_stores(table_plan, self.model.table_dim, settings, self.ranks)
-        return (
-            RankShardStores(table_plan, self.model.table_dim, settings, self.ranks)
-            if settings.has_external_tables
-            else None
-        )
+        if settings.has_external_tables or exchanges_distinct_rows(table_plan, settings):
+            return RankShardStores(table_plan, self.model.table_dim, settings, self.ranks)
+        return None
 
     def _new_train_step(self) -> TrainStep:
         try:

@@ -14,7 +14,7 @@ from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError, did_you_mean
 from features.store.manifest import ROW_ID
 from features.store.store import Store
-from trainer.batch.tensor_batch import TensorBatch, pad_array, rank_slice, to_keyed_jagged
+from trainer.batch.tensor_batch import TensorBatch, pad_array, to_keyed_jagged
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
@@ -23,12 +23,25 @@ from trainer.config.stored_columns import sample_weights
 from trainer.data.batches import RowBatch
 from trainer.data.holdout import days_with_rows
 from trainer.data.phases import plan_phases
+from trainer.data.read_plan import is_interleaved, row_groups
 from trainer.data.stored_rows import StoredRows
+from trainer.data.window_rows import ReadingRank
 from trainer.embeddings.table import RowMap
 from trainer.planning.plan import as_stored
 
-READ_SETTINGS = ("batch_size", "batch_cost", "shuffle", "shuffle_days", "epochs", "seed", "sample_weight")
+READ_SETTINGS = (
+    "batch_size",
+    "batch_cost",
+    "shuffle",
+    "shuffle_days",
+    "read_shards",
+    "epochs",
+    "seed",
+    "sample_weight",
+)
 """The `train:` settings that `recmill.read` accepts as keywords."""
+INTERLEAVED_POSITION = 2**52
+"""It is added to a position in the interleaved order. Without it, a position is in the order that release 0.1.0 had."""
 
 
 class Batches(Iterator[TensorBatch]):
@@ -64,11 +77,11 @@ class UserLoopReader:
             if name not in READ_SETTINGS:
                 raise RecmillError(f'read takes no "{name}". {did_you_mean(name, READ_SETTINGS, "settings")}')
         self._settings = TrainSpec.parse({name: getattr(pipeline.train, name) for name in READ_SETTINGS} | settings)
-        self._rank, self._world_size = _rank_and_world_size(rank, world_size)
+        self._reading_rank = ReadingRank(*_rank_and_world_size(rank, world_size))
         lacks_rank = rank is None and (world_size or 1) > 1
-        if lacks_rank or not 0 <= self._rank < self._world_size or position < 0:
+        if lacks_rank or not 0 <= self._reading_rank.rank < self._reading_rank.count or position < 0:
             raise RecmillError("Give a rank from 0 to world_size - 1, and a position of 0 or more.")
-        self._position = position
+        self._is_position_interleaved, self._position = divmod(position, INTERLEAVED_POSITION)
 
         store = Store(pipeline.data.store)
         manifests = store.manifests()
@@ -84,7 +97,7 @@ class UserLoopReader:
         self._weight_column = pipeline.weight_column
         self._rows = StoredRows(store, manifests, data, self._label)
         self._maps = StoredMaps(data, store, manifests)
-        self._phases = plan_phases([Segment(day) for day in read_days], manifests, self._settings)
+        self._phases = plan_phases([Segment(day) for day in read_days], manifests, pipeline)
 
     def batches(self) -> Generator[TensorBatch, None, None]:
         """Yields this rank's part of each batch. A position counts the rows of all phases and epochs before it."""
@@ -94,6 +107,7 @@ class UserLoopReader:
         maps: dict[str, RowMap] = {}
         epoch_start = 0
         previous_day = None
+        position_flag = self._is_position_interleaved * INTERLEAVED_POSITION
         for phase in self._phases:
             epoch_length = self._rows.position_count(phase.segments)
             day = phase.segments[-1].day
@@ -106,17 +120,20 @@ class UserLoopReader:
                     new_rows = {name: _new_rows(old_maps[name], maps[name]) for name in maps if name in old_maps}
                     key_maps = self._maps.maps_to_look_up(phase.segments, maps)
                     position = max(0, self._position - epoch_start)
+                    order = replace(phase.order, shards=1) if position and not position_flag else phase.order
+                    if is_interleaved(row_groups(phase.segments, self._rows.manifests), order):
+                        position_flag = INTERLEAVED_POSITION
                     for rows in self._rows.batches(
-                        phase.segments, columns, key_maps, size, max_ids, phase.order, epoch, position
+                        phase.segments, columns, key_maps, size, max_ids, order, epoch, position, self._reading_rank
                     ):
-                        yield self._batch(rows, day, epoch_start + rows.position, new_rows)
+                        yield self._batch(rows, day, position_flag + epoch_start + rows.position, new_rows)
                         new_rows = {}
                 epoch_start += epoch_length
                 previous_day = day
 
     def _batch(self, rows: RowBatch, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> TensorBatch:
-        local, padded_size = rank_slice(len(rows), self._rank, self._world_size)
-        packed, columns = rows.packed.padded_slice(local, padded_size), rows.extras[local]
+        padded_size, columns = rows.padded_size, rows.extras
+        packed = rows.packed.padded_slice(slice(0, len(rows)), padded_size)
 
         def padded(values: np.ndarray, filler: int = 0) -> torch.Tensor:
             return torch.from_numpy(pad_array(values, padded_size, filler))
@@ -127,7 +144,7 @@ class UserLoopReader:
             dense_features=torch.from_numpy(packed.numbers),
             sparse_features=to_keyed_jagged(packed),
             labels=labels[self._label].nan_to_num(),
-            weights=padded(sample_weights(rows.extras, self._weight_column)[local]) * has_label,
+            weights=padded(sample_weights(columns, self._weight_column)) * has_label,
             row_ids=padded(columns[ROW_ID].to_numpy(), -1),
             all_labels=labels,
             day=day,

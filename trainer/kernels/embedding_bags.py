@@ -45,6 +45,56 @@ class AdagradBags:
         return _PooledLookup.apply(torch.empty(0, requires_grad=True), self, bags, lr)
 
 
+def pool_vectors(vectors: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None, field_count: int) -> Tensor:
+    """Sums bags of `vectors` [distinct, dim], laid out as in a `KeyedJaggedTensor`, into [batch, fields, dim]."""
+    return _PooledVectors.apply(vectors, (ids, offsets, torch.empty(0) if weights is None else weights), field_count)
+
+
+class _PooledVectors(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, bags: tuple[Tensor, Tensor, Tensor], field_count: int) -> Tensor:
+        """Vectors [distinct, dim], and bags as in `_PooledLookup` -> [batch, fields, dim]"""
+        ctx.bags, ctx.shape = bags, vectors.shape
+        pooled = torch.empty((len(bags[1]) - 1) // field_count, field_count, vectors.shape[1])
+        _pool(vectors, np.zeros(field_count, np.int64), *bags, pooled)
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad_pooled: Tensor) -> tuple[Tensor | None, ...]:
+        grads = torch.zeros(ctx.shape)
+        _add_bag_grads(*(tensor.numpy() for tensor in (*ctx.bags, grad_pooled.contiguous(), grads)))
+        return grads, None, None
+
+
+def adagrad_update(
+    vectors: Tensor, squared_grads: Tensor, rows: np.ndarray, grads: Tensor, lr: float, epsilon: float
+) -> None:
+    """Takes an Adagrad step on a float32 table with `grads` [rows, dim]. Those of a repeated row are summed first."""
+    distinct, distinct_of_row = unique_with_inverse(rows)
+    summed = grads.new_zeros(len(distinct), grads.shape[1]).numpy()
+    one_id_bags = distinct_of_row.astype(np.int64), np.arange(len(rows) + 1), np.empty(0, np.float32)
+    _add_bag_grads(*one_id_bags, grads.contiguous()[:, None].numpy(), summed)
+    _adagrad_step(vectors.numpy(), squared_grads.numpy(), distinct, summed, np.float32(lr), np.float32(epsilon))
+
+
+@compiled
+def _add_bag_grads(
+    ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray, grad_pooled: np.ndarray, grads: np.ndarray
+) -> None:
+    """Adds each bag's gradient, from `grad_pooled` [batch, fields, dim], to the rows of `grads` that its ids name."""
+    batch_size, field_count, dim = grad_pooled.shape
+    flat_grads = grad_pooled.reshape(batch_size, field_count * dim)
+    for tile_start in range(0, batch_size, TILE_ROWS):
+        for field in range(field_count):
+            for row in range(tile_start, min(tile_start + TILE_ROWS, batch_size)):
+                bag = uint64(field * batch_size + row)
+                for index in range(uint64(offsets[bag]), uint64(offsets[bag + uint64(1)])):
+                    weight = weights[index] if len(weights) else np.float32(1)
+                    for k in range(0, dim, 4):
+                        grad = load(flat_grads, row, field * dim + k, 4)
+                        store(grads, ids[index], k, multiply_add(load(grads, ids[index], k, 4), weight, grad))
+
+
 class _PooledLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, tables: AdagradBags, bags: tuple[Tensor, Tensor, Tensor], lr: float) -> Tensor:

@@ -4,18 +4,18 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from features.quality.day_statistics import table_statistics
 from features.runtime.console import progress_bar, say
 from features.store.manifest import Manifest
 from trainer.config.segments import TrainingPhase
-from trainer.data.batches import RowBatch
 from trainer.evaluation.result import EvalResult
 
 CURVE_POINTS = 100
 """About how many points a job's loss curve has."""
 FLUSH_SECONDS = 30
+Batch = TypeVar("Batch")
 
 
 class RunLog(Protocol):
@@ -80,7 +80,7 @@ class MetricsLogger:
         finally:
             self.training_seconds += time.monotonic() - start
 
-    def timed(self, batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Yields the same batches, and counts the time spent waiting for them."""
         start = time.monotonic()
         for batch in batches:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.segments import BestEpoch, Segment, TrainingPhase
 from trainer.data.batches import RowBatch
 from trainer.data.dataset import EpochBatches, StoreDataset
+from trainer.data.loader import Loader
+from trainer.data.window_rows import ReadingRank
 from trainer.distributed.sigterm import on_sigterm
 from trainer.evaluation.base import EvalData, MetricRequest, ScoreFile
 from trainer.evaluation.evaluate import evaluate
@@ -35,6 +37,13 @@ class StepHook:
     """Takes the count of steps so far."""
     run: Callable[[TrainingPhase], None]
     """Takes the current phase, at its current position."""
+
+
+class _StagedBatch(NamedTuple):
+    prepare: Callable[[], TrainBatch]
+    row_count: int
+    """Of all ranks together."""
+    position: int
 
 
 class _UnloggedStep(NamedTuple):
@@ -136,9 +145,19 @@ class Trainer:
         with self.logger.epoch(phase):
             epoch = self._read_epoch(phase)
             self.logger.set_batch_size(epoch.positions_per_batch)
-            with closing(epoch.batches):
-                self._train_batches(self.logger.timed(epoch.batches), phase, hook)
-                self.train_step.tables.backend.wait_for_updates()
+            with Loader(self._stage(epoch.batches, phase)) as staged:
+                self._train_batches(self.logger.timed(staged), phase, hook)
+            self.train_step.tables.backend.wait_for_updates()
+            self.train_step.objective.flush()
+
+    def _stage(
+        self, batches: Generator[RowBatch, None, None], phase: TrainingPhase
+    ) -> Generator[_StagedBatch, None, None]:
+        """This runs on the loader's thread."""
+        with closing(batches):
+            for rows in batches:
+                prepare = self.train_step.objective.stage(rows, phase.order.negative_rate)
+                yield _StagedBatch(prepare, rows.global_size, rows.position)
 
     def _read_epoch(self, phase: TrainingPhase) -> EpochBatches:
         tables = self.train_step.tables
@@ -147,42 +166,58 @@ class Trainer:
             maps = tables.owners
         else:
             maps = self.maps.maps_to_look_up(phase.segments, tables.maps)
-        return self.dataset.train_batches(phase, self.train_step.objective.target_columns, maps)
+        objective = self.train_step.objective
+        reading_rank = ReadingRank(self.ranks.rank, self.ranks.count, self.ranks.for_loader.all_gather)
+        return self.dataset.train_batches(
+            phase, objective.target_columns, maps, reading_rank, objective.needs_global_batches
+        )
 
-    def _train_batches(self, batches: Iterator[RowBatch], phase: TrainingPhase, hook: StepHook | None) -> None:
+    def _train_batches(self, batches: Iterator[_StagedBatch], phase: TrainingPhase, hook: StepHook | None) -> None:
         train_step = self.train_step
         max_ahead = self.settings.batches_ahead(self.ranks.device.type)
-        prepared: deque[tuple[RowBatch, TrainBatch]] = deque()
+        prepared: deque[tuple[_StagedBatch, TrainBatch]] = deque()
         unlogged: deque[_UnloggedStep] = deque()
 
         def prepare_next() -> bool:
-            rows = next(batches, None)
-            if rows is not None:
-                prepared.append((rows, train_step.objective.prepare(rows, phase.order.negative_rate)))
-            return rows is not None
+            staged = next(batches, None)
+            if staged is not None:
+                prepared.append((staged, staged.prepare()))
+            return staged is not None
 
+        def start_vote() -> Callable[[], list[bool]]:
+            """The ranks agree on stopping and saving while a step runs, so that none has to wait for the answer."""
+            return self.ranks.start_any_of(lambda: [self._got_sigterm, self._is_checkpoint_overdue()])
+
+        read_vote = start_vote()
         while prepared or prepare_next():
-            must_stop, must_save = self.ranks.any_of(self._got_sigterm, self._is_checkpoint_overdue())
+            must_stop, must_save = read_vote()
             # Preparing a batch marks its ids as trained on, so none may be prepared beyond a checkpoint or a hook.
             while len(prepared) <= max_ahead and not (must_stop or must_save):
                 last_prepared = train_step.steps + len(prepared)
                 if self._saves_after(last_prepared) or (hook and hook.is_due(last_prepared)) or not prepare_next():
                     break
-            rows, batch = prepared.popleft()
+            staged, batch = prepared.popleft()
+            will_save = ((must_stop or must_save) and not prepared) or self._saves_after(train_step.steps + 1)
+            if not will_save:
+                read_vote = start_vote()
             read_loss = train_step.step(batch)
-            unlogged.append(_UnloggedStep(train_step.steps, read_loss, len(rows), rows.position))
+            unlogged.append(_UnloggedStep(train_step.steps, read_loss, staged.row_count, staged.position))
             # Reading a loss waits for the device. With batches prepared ahead, the next step is queued first.
             while len(unlogged) > (1 if prepared else 0):
                 finished = unlogged.popleft()
                 self.logger.log_step(finished.step, finished.read_loss(), finished.row_count, finished.position)
-            if ((must_stop or must_save) and not prepared) or self._saves_after(train_step.steps):
-                checkpoint = self.save(replace(phase, position=rows.position))
+            if will_save:
+                train_step.objective.flush()
+                checkpoint = self.save(replace(phase, position=staged.position))
                 if must_stop:
                     self.writer.wait()
                     raise self._stop_error(checkpoint)
+                read_vote = start_vote()
             if hook and hook.is_due(train_step.steps):
                 train_step.tables.backend.wait_for_updates()
-                hook.run(replace(phase, position=rows.position))
+                train_step.objective.flush()
+                hook.run(replace(phase, position=staged.position))
+        read_vote()
 
     def _saves_after(self, step: int) -> bool:
         every = self.settings.checkpoint.every_steps

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -56,6 +57,8 @@ class Objective(ABC, Generic[Batch]):
 
     statistics_size = 0
     """The length of `StepSums.statistics`: values that the objective needs summed over the ranks at each step."""
+    needs_global_batches = True
+    """Whether every rank needs all rows of a batch. The ranks then exchange the shares that they have read."""
 
     def __init__(self, pipeline: Pipeline, model: DenseModel, tables: ModelTables) -> None:
         self.settings = pipeline.train
@@ -91,6 +94,16 @@ class Objective(ABC, Generic[Batch]):
         Every rank gets the whole batch, so that all agree on which event is an id's first. `negative_rate` is the
         share of the main label's negatives that the reader kept.
         """
+
+    def stage(self, rows: RowBatch, negative_rate: float) -> Callable[[], Batch]:
+        """Does on the loader's thread as much of `prepare` as changes no state. The returned function does the rest.
+
+        Unless the objective `needs_global_batches`, `rows` is this rank's share.
+        """
+        return partial(self.prepare, rows, negative_rate)
+
+    def flush(self) -> None:
+        """Brings the tables' marks up to date with the prepared batches, before a checkpoint or an evaluation."""
 
     @abstractmethod
     def backward(self, batch: Batch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:

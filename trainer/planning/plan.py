@@ -18,7 +18,6 @@ from features.store.verdicts import VerdictLog
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
-from trainer.config.sections.train import TrainSpec
 from trainer.config.segments import Segment, TrainingPhase, without_trained_rows
 from trainer.data.dataset import dataset_class
 from trainer.data.phases import plan_phases, read_order
@@ -71,7 +70,7 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Qu
     previous = start.previous
 
     mixes_outcomes = len(pipeline.tasks.due_columns) > 1
-    unfinished = [_resume_phase(previous.progress, settings, mixes_outcomes)] if previous and previous.progress else []
+    unfinished = [_resume_phase(previous.progress, pipeline, mixes_outcomes)] if previous and previous.progress else []
     started_days = start.trained | (unfinished[0].as_trained if unfinished else {})
     division, blocking_days = RowChooser(pipeline, store, manifests, verdicts, started_days).choose(start.days, vet)
     holdout = without_trained_rows(division.holdout, start.inherited)
@@ -82,7 +81,7 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Qu
             f"After {previous.steps:,} steps the schedule has brought a rate down to 0, so new rows would teach "
             "nothing. Give it a `floor`, `restarts: true` or more `steps`."
         )
-    phases = [*unfinished, *plan_phases(division.train, manifests, settings, mixes_outcomes)]
+    phases = [*unfinished, *plan_phases(division.train, manifests, pipeline, mixes_outcomes)]
     if not phases and not previous:
         raise RecmillError("That model has trained on all of these rows. To fine-tune on them, name them with --start.")
     if settings.mlperf and phases and (previous or start.fine_tune_from or not holdout):
@@ -116,11 +115,11 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Qu
     )
 
 
-def _resume_phase(phase: TrainingPhase, settings: TrainSpec, mixes_outcomes: bool) -> TrainingPhase:
+def _resume_phase(phase: TrainingPhase, pipeline: Pipeline, mixes_outcomes: bool) -> TrainingPhase:
     """Returns an unfinished phase with the current `train.epochs`. An epoch that has begun is always finished."""
-    if read_order(settings, mixes_outcomes) != phase.order:
+    if replace(read_order(pipeline, mixes_outcomes), shards=phase.order.shards) != phase.order:
         say("The rows that were under way keep the seed, shuffle and negative_rate that they began with.")
-    return replace(phase, epochs=max(settings.epochs, phase.epoch + bool(phase.position)))
+    return replace(phase, epochs=max(pipeline.train.epochs, phase.epoch + bool(phase.position)))
 
 
 def _features_left_out(pipeline: Pipeline, previous: Checkpoint | None, training_days: list[date]) -> list[str]:

@@ -5,6 +5,8 @@ events of its last row therefore gives the outputs of all of its rows.
 """
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +15,12 @@ from features.columns.ragged import concat_ranges, lengths_to_offsets
 from features.runtime.compiled import compiled
 from trainer.batch.columns import KeyMaps
 from trainer.batch.packed_batch import PackedBatch
-from trainer.batch.timelines.stored_logs import timeline_clock
+from trainer.batch.timelines.stored_logs import StoredEventLogs, timeline_clock
 from trainer.config.segments import ReadOrder, Segment, TrainingPhase
 from trainer.data.batches import RowBatch
 from trainer.data.dataset import EpochBatches
 from trainer.data.stored_rows import StoredRows
+from trainer.data.window_rows import ReadingRank
 from trainer.retrieval.dataset import RetrievalDataset
 
 RUN_COLUMN = "__run"
@@ -35,11 +38,11 @@ class Runs:
         if not parts:
             return
         rows = RowBatch.concat(parts)
-        self.inputs, self.columns = rows.packed.unpack(), rows.extras.combine_chunks()
+        self.inputs, self.columns = replace(rows.packed, timelines={}).unpack(), rows.extras.combine_chunks()
         self._weighted, self._stepped = rows.packed.weights is not None, rows.packed.steps is not None
 
         (timeline,) = stored.features.timelines.values()
-        spans = self.inputs.timelines[timeline.name]
+        spans = rows.packed.timelines[timeline.name]
         users = rows.extras[timeline.pointer_columns[0]].fill_null(-1).to_numpy()
         self.row_order = np.lexsort((spans.row_times, spans.stops, users))
         spans, users = spans[self.row_order], users[self.row_order]
@@ -50,7 +53,9 @@ class Runs:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def batches(self, size: int, order: ReadOrder, epoch: int, position: int) -> Generator[RowBatch, None, None]:
+    def batches(
+        self, event_logs: StoredEventLogs, size: int, order: ReadOrder, epoch: int, position: int
+    ) -> Generator[RowBatch, None, None]:
         """Yields batches of `size` runs, shuffled or by their end times. A position counts rows in that order."""
         if not len(self):
             return
@@ -62,11 +67,9 @@ class Runs:
             stop = min(start + size, len(runs))
             rows = self.row_order[concat_ranges(self.offsets[runs[start:stop]], lengths[start:stop])]
             run_numbers = pa.array(np.repeat(np.arange(stop - start), lengths[start:stop]))
-            yield RowBatch(
-                PackedBatch.pack(self.inputs.take(rows), self._weighted, self._stepped),
-                self.columns.take(rows).append_column(RUN_COLUMN, run_numbers),
-                int(positions[stop]),
-            )
+            columns = self.columns.take(rows).append_column(RUN_COLUMN, run_numbers)
+            inputs = replace(self.inputs.take(rows), timelines=event_logs.spans(columns))
+            yield RowBatch(PackedBatch.pack(inputs, self._weighted, self._stepped), columns, int(positions[stop]))
 
 
 class NextItemDataset(RetrievalDataset):
@@ -74,12 +77,17 @@ class NextItemDataset(RetrievalDataset):
 
     _runs: Runs | None = None
 
-    def train_batches(self, phase: TrainingPhase, columns: Sequence[str], maps: KeyMaps) -> EpochBatches:
+    def train_batches(
+        self, phase: TrainingPhase, columns: Sequence[str], maps: KeyMaps, reading_rank: ReadingRank, gathered: bool
+    ) -> EpochBatches:
+        """Always gives global batches. One rank of each machine reads the rows, and the ranks there share them."""
         if self._runs is None or self._runs.segments != phase.segments:
-            self._runs = Runs(self.rows, phase.segments, columns, maps)
+            self._runs = None  # frees its memory first
+            self.rows.event_logs(phase.segments)  # all ranks load them together
+            self._runs = self.rows.per_machine(partial(Runs, self.rows, phase.segments, columns, maps))
         size = self.pipeline.train.batch_size
         return EpochBatches(
-            self._runs.batches(size, phase.order, phase.epoch, phase.position),
+            self._runs.batches(self.rows.event_logs(phase.segments), size, phase.order, phase.epoch, phase.position),
             positions_per_batch=self.rows.position_count(phase.segments) * size // max(1, len(self._runs)),
         )
 

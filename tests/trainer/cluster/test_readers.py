@@ -24,7 +24,7 @@ def batches(project, remote, store=None, **options):
 
 
 def readers(least=2, most=3):
-    return RemoteReaders(ReadersSpec(least=least, most=most), 600, True, list)
+    return RemoteReaders(ReadersSpec(least=least, most=most), 600)
 
 
 def assert_same_batches(actual, expected):

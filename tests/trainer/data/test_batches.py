@@ -9,6 +9,7 @@ from features.runtime.errors import RecmillError
 from trainer.data.batches import cut_into_batches
 from trainer.data.pool import PoolLayout, RowPool
 from trainer.data.read_plan import Window
+from trainer.data.window_rows import WholeWindow
 
 IDS = {"type": "id", "num_buckets": 50}
 FEATURES = FeatureSet.parse({"features": {"a": IDS, "tags": IDS, "n": {"type": "raw"}, "b": IDS}})
@@ -26,12 +27,12 @@ def read_batches(tables_by_window, max_rows, max_ids=None, shuffled=False):
     for tables in tables_by_window:
         *starts, capacity = np.cumsum([0, *(len(table) + 2 for table in tables)]).tolist()
         window, pool = Window(tables, position, position + capacity, (0,)), RowPool(layout, capacity)
-        order = window.permutation(sum(map(len, tables))) if shuffled else None
+        order = window.pool_plan().permutation(list(map(len, tables))) if shuffled else None
         pool.seal(list(map(pool.fill, starts, tables)), order)
         windows.append(window)
         pools.append(pool)
         position += capacity
-    return windows, list(cut_into_batches(windows, iter(pools), max_rows, max_ids, 0))
+    return windows, list(cut_into_batches(map(WholeWindow, windows, pools), max_rows, max_ids, 0))
 
 
 def as_rows(packed):
@@ -59,7 +60,7 @@ def test_batches_are_cut_by_rows_and_ids_across_row_groups_and_windows(seed):
 
     expected = [[]]
     for window, numbers in zip(windows, map(np.concatenate, groups_by_window), strict=True):
-        for number in numbers[window.permutation(len(numbers))] if shuffled else numbers:
+        for number in numbers[window.pool_plan().permutation([len(numbers)])] if shuffled else numbers:
             new_row = with_id_lists(rows[number])
             id_count = sum(len(row[name]) for row in [*expected[-1], new_row] for name in ("a", "tags", "b"))
             if expected[-1] and (len(expected[-1]) == max_rows or (max_ids and id_count > max_ids)):

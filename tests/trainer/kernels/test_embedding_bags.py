@@ -11,7 +11,6 @@ from features.columns.ragged import lengths_to_offsets
 from features.config.feature_set import FeatureSet
 from tests.support.checkpoints import assert_same_tensors
 from trainer.batch.packed_batch import PackedBatch
-from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.process_group import join_ranks
 from trainer.embeddings.backends.torchrec_tables import TorchrecTables
@@ -72,7 +71,7 @@ def train_three_steps(weighted, threads):
         optimizer = torch.optim.Adagrad(reference.values(), 0.1, eps=1e-8)
         for step in range(3):
             batch = random_batch(rng, weighted, last_feature_empty=step == 1)
-            pooled = sharded.pooled(sharded.send(to_keyed_jagged(batch)))
+            pooled = sharded.pooled(sharded.send(batch, torch.from_numpy))
             expected = pool_with_torch(batch, {name: reference[features.table_of(name)] for name in TABLE_ROWS})
             assert "_PooledLookup" in pooled.grad_fn.name()
             torch.testing.assert_close(pooled, expected.float(), atol=1e-4, rtol=1e-4)

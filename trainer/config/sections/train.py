@@ -158,7 +158,7 @@ class ReadersSpec(Section):
     """
 
     least: int = Field(1, gt=0)
-    """The smallest number of readers."""
+    """The smallest number of readers. The ranks divide them, and each has at least one."""
     most: int = Field(4, gt=0)
     """The largest number of readers."""
 
@@ -226,12 +226,17 @@ class TrainSpec(Section):
     epochs: int = Field(1, gt=0)
     """The number of passes over the rows that are new to this job. More than one often overfits."""
     shuffle: bool | None = None
-    """Whether to shuffle the parquet row groups, and then the rows within windows of 2^20 rows. Without shuffling,
-    days are read in order, and each file's rows by time. If unset, it is on with several `epochs`, `shuffle_days` or
-    a `split`."""
+    """Whether to shuffle the parquet row groups of all days, and the rows within them. Without shuffling, days are read
+    in order, and each row group's rows by time. If unset, it is on with several `epochs`, `shuffle_days` or a
+    `split`."""
     shuffle_days: int | None = Field(None, gt=0)
     """Shuffles only within blocks of this many days, and reads the blocks in date order. If unset, shuffling mixes
     all days."""
+    read_shards: int | None = Field(None, gt=0)
+    """How many row groups of 32,768 rows each batch draws on. Up to this many ranks divide the reading between them,
+    and together they hold up to twice this many groups in memory. With 1, rows keep their stored order and every rank
+    reads them all. If unset, it is `batch_size` times `accumulate` divided by 128, but from 32 to 256. With a timeline
+    or a loss that has a `session`, it may be under 32, so that neighbouring rows stay together."""
     sample_weight: str | None = None
     """A label, numeric feature or `source.keep` column that weights each row's loss. Metrics stay unweighted."""
     negative_rate: float = Field(1, gt=0, le=1)

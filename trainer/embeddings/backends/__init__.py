@@ -2,5 +2,6 @@
 
 base               `TableBackend`: what both offer
 torchrec_tables    tables in the ranks' memory, sharded by torchrec
-parameter_server   tables on servers or in files, whose rows are pulled and whose gradients are pushed
+parameter_server   tables whose distinct rows are pulled, and whose gradients are pushed
+rank_stores        the stores of such tables, where the ranks hold them and not servers
 """

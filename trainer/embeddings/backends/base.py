@@ -1,13 +1,15 @@
 """The interface through which training reaches the embedding tables, wherever their rows are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from torch import Tensor
-from torchrec import KeyedJaggedTensor
 
+from trainer.batch.packed_batch import PackedBatch
+from trainer.distributed.ranks import Ranks
 from trainer.embeddings.storage.shards import AnyShard
 
 
@@ -16,12 +18,17 @@ class TableBackend(ABC):
 
     shards: Mapping[str, Sequence[AnyShard]]
     """By table, the shards that this rank initializes, loads and saves."""
-    takes_ids_on_host = False
-    """Whether `send` takes ids that are on the host, and not on the training device."""
+
+    def route(self, batch: PackedBatch, ranks: Ranks) -> Any:
+        """Does the host's part of finding where this rank's ids are held. Pass the result to `send`.
+
+        It reads no table, so it may run on the loader's thread, with that thread's `ranks`.
+        """
+        return batch
 
     @abstractmethod
-    def send(self, ids: KeyedJaggedTensor) -> tuple[Any, ...]:
-        """Starts sending this rank's ids to where their rows are. Pass the result to `pooled`."""
+    def send(self, routed: Any, upload: Callable[[np.ndarray], Tensor]) -> tuple[Any, ...]:
+        """Uploads the ids, and starts sending them to where their rows are. Pass the result to `pooled`."""
 
     @abstractmethod
     def pooled(self, sent: tuple[Any, ...]) -> Tensor:

@@ -1,12 +1,12 @@
-"""Tables that `EmbeddingShardStore`s hold, on servers or in the ranks' files.
+"""Tables that `EmbeddingShardStore`s hold, on servers, or in the ranks' files or memory.
 
 A batch pulls each of its distinct rows once, pools them on its own device, and pushes their gradients back.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,31 +15,36 @@ from torchrec import KeyedJaggedTensor
 
 from features.columns.ragged import lengths_to_offsets
 from features.config.feature_set import FeatureSet
+from features.runtime.compiled import compiled
 from trainer.batch.input_layout import InputLayout
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.batch.uploads import upload
-from trainer.config.sections.train import TrainSpec
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.backends.base import TableBackend
 from trainer.embeddings.placement.plan import TablePlan
-from trainer.embeddings.storage.shard_store import EmbeddingShardStore
 from trainer.embeddings.storage.shards import AnyShard
-from trainer.kernels.embedding_bags import unique_with_inverse
+from trainer.kernels.dispatch import MIN_KERNEL_ROWS
+from trainer.kernels.embedding_bags import pool_vectors, unique_with_inverse
 
 
 class ShardStores(Protocol):
     """All the stores of a job, as one rank reaches them.
 
-    `indices` has an array for each store. Vectors and gradients are those of all the arrays, end to end.
+    Vectors and gradients are those of all the arrays that `route` was given, end to end.
     """
 
     @property
     def shards(self) -> Mapping[str, Sequence[AnyShard]]:
         """By table, the shards that this rank initializes, loads and saves."""
 
-    def pull(self, indices: list[np.ndarray], training: bool) -> Callable[[], Tensor]:
+    def route(self, indices: list[np.ndarray], ranks: Ranks) -> Any:
+        """Takes the indices that are wanted of each store, and returns the request for `pull` and `push`."""
+
+    def pull(self, request: Any, training: bool) -> Callable[[], Tensor]:
         """Asks for rows. The returned function waits for their vectors."""
 
-    def push(self, indices: list[np.ndarray], gradients: Tensor, lr: float) -> None:
+    def push(self, request: Any, gradients: Tensor, lr: float) -> None:
         """Has the stores apply these gradients, now or later."""
 
     def wait_for_updates(self) -> None:
@@ -50,22 +55,25 @@ class ShardStores(Protocol):
 
 
 @dataclass(frozen=True)
-class PendingPull:
-    """A batch's ids, whose distinct rows have been asked for."""
+class RoutedIds:
+    """A batch's ids, with the request for its distinct rows."""
 
-    indices: list[np.ndarray]
+    request: Any
+    bags: PackedBatch
+    """Its ids are indices into the vectors that the request will bring."""
+
+
+@dataclass(frozen=True)
+class PendingPull:
+    """`RoutedIds` whose rows have been asked for."""
+
+    request: Any
     wait_for_vectors: Callable[[], Tensor]
-    vector_of_id: Tensor
-    """For each id, which of the pulled vectors is its own."""
-    bag_starts: Tensor
-    """[slots * rows]: where each bag begins among the ids."""
-    id_weights: Tensor | None
+    bags: KeyedJaggedTensor
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         """Does what `Tensor.record_stream` does, for `Transfers.hand_over`."""
-        for tensor in (self.vector_of_id, self.bag_starts, self.id_weights):
-            if tensor is not None:
-                tensor.record_stream(stream)
+        self.bags.record_stream(stream)
 
 
 class ParameterServerTables(TableBackend):
@@ -73,8 +81,6 @@ class ParameterServerTables(TableBackend):
 
     To find a batch's distinct rows in one pass, the rows of all tables are numbered end to end as *global rows*.
     """
-
-    takes_ids_on_host = True
 
     def __init__(self, features: FeatureSet, plan: TablePlan, stores: ShardStores, ranks: Ranks) -> None:
         self.stores, self.ranks, self.shards = stores, ranks, stores.shards
@@ -94,44 +100,43 @@ class ParameterServerTables(TableBackend):
                 shifts.append(store_rows[owner] - starts[-1])
                 store_rows[owner] += block.rows
         self._block_starts = np.array(starts, np.int64)
-        self._block_owners = np.array(owners, np.uint16 if self._store_count <= 2**16 else np.int64)  # sorts faster
+        self._block_owners = np.array(owners, np.int64)
         self._block_shifts = np.array(shifts, np.int64)
         """What to add to a block's global rows to get their indices in its store."""
 
-    def send(self, ids: KeyedJaggedTensor) -> tuple[PendingPull]:
-        """Asks each store for the distinct rows that it holds of these ids."""
-        global_rows = ids.values().numpy() + self._slot_starts.repeat(ids.length_per_key())
-        distinct, distinct_of_id = unique_with_inverse(global_rows)
-        blocks = np.searchsorted(self._block_starts, distinct, "right") - 1
-        owners = self._block_owners[blocks]
-        by_owner = np.argsort(owners, kind="stable")
-        vector_of_distinct = np.empty(len(distinct), np.int64)
-        vector_of_distinct[by_owner] = np.arange(len(distinct))
-        counts = np.bincount(owners, minlength=self._store_count)
-        indices = np.split((distinct + self._block_shifts[blocks])[by_owner], np.cumsum(counts)[:-1])
-        wait_for_vectors = self.stores.pull(indices, torch.is_grad_enabled())
-        device, id_weights = self.ranks.device, ids.weights_or_none()
-        vector_of_id = upload(torch.from_numpy(vector_of_distinct[distinct_of_id]), device)
-        bag_starts = upload(ids.offsets()[:-1], device)
-        id_weights = None if id_weights is None else upload(id_weights, device)
-        return (PendingPull(indices, wait_for_vectors, vector_of_id, bag_starts, id_weights),)
+    def route(self, batch: PackedBatch, ranks: Ranks) -> RoutedIds:
+        """Finds the batch's distinct rows, and the store of each."""
+        blocks = self._block_starts, self._block_owners, self._block_shifts
+        indices, counts, vector_of_id = _group_by_store(
+            batch.ids, batch.offset_per_key, self._slot_starts, *blocks, self._store_count
+        )
+        request = self.stores.route(np.split(indices, np.cumsum(counts)[:-1]), ranks)
+        return RoutedIds(request, replace(batch, ids=vector_of_id))
+
+    def send(self, routed: RoutedIds, upload: Callable[[np.ndarray], Tensor]) -> tuple[PendingPull]:
+        """Asks each store for its rows."""
+        wait_for_vectors = self.stores.pull(routed.request, torch.is_grad_enabled())
+        return (PendingPull(routed.request, wait_for_vectors, to_keyed_jagged(routed.bags, upload)),)
 
     def pooled(self, sent: tuple[PendingPull]) -> Tensor:
         """Waits for the pulled vectors, and pools them into [rows, slots, dim]."""
         (pull,) = sent
-        vectors = upload(pull.wait_for_vectors(), self.ranks.device)
+        bags, vectors = pull.bags, upload(pull.wait_for_vectors(), self.ranks.device)
+        slot_count = len(self._slot_starts)
         if torch.is_grad_enabled():
             self._awaiting_gradients.append((pull, vectors.requires_grad_()))
-        bags = torch.nn.functional.embedding_bag(
-            pull.vector_of_id, vectors, pull.bag_starts, mode="sum", per_sample_weights=pull.id_weights
+            if vectors.is_cpu and bags.stride() >= MIN_KERNEL_ROWS:
+                return pool_vectors(vectors, bags.values(), bags.offsets(), bags.weights_or_none(), slot_count)
+        sums = torch.nn.functional.embedding_bag(
+            bags.values(), vectors, bags.offsets()[:-1], mode="sum", per_sample_weights=bags.weights_or_none()
         )
-        return bags.view(len(self._slot_starts), -1, vectors.shape[1]).transpose(0, 1).contiguous()
+        return sums.view(slot_count, bags.stride(), vectors.shape[1]).transpose(0, 1).contiguous()
 
     def finish_step(self) -> None:
         """Pushes the gradients. Stores sum those of the ranks, so dividing gives the mean that torchrec takes."""
         pull, vectors = self._awaiting_gradients.pop()
         assert vectors.grad is not None
-        self.stores.push(pull.indices, vectors.grad.cpu().div_(self.ranks.count), self._lr)
+        self.stores.push(pull.request, vectors.grad.cpu().div_(self.ranks.count), self._lr)
 
     def set_learning_rate(self, lr: float) -> None:
         """Sets the rate that goes with the next gradients."""
@@ -154,34 +159,36 @@ class ParameterServerTables(TableBackend):
         self.wait_for_updates()
 
 
-class RankShardStores:
-    """`ShardStores` without servers: each rank has one store, in files. Pulls and pushes are all-to-alls."""
+@compiled
+def _group_by_store(
+    ids: np.ndarray,
+    slot_offsets: np.ndarray,
+    slot_starts: np.ndarray,
+    block_starts: np.ndarray,
+    block_owners: np.ndarray,
+    block_shifts: np.ndarray,
+    store_count: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the distinct rows' indices store by store, how many each store has, and each id's place among them."""
+    rows, row_of_id = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    row_count = first_slot = 0
+    for slot, table_start in enumerate(slot_starts):
+        if slot + 1 < len(slot_starts) and slot_starts[slot + 1] == table_start:
+            continue  # a table's slots are adjacent, and are taken together
+        start, stop = slot_offsets[first_slot], slot_offsets[slot + 1]
+        distinct, distinct_of_id = unique_with_inverse(ids[start:stop])
+        for number, row in enumerate(distinct):
+            rows[row_count + number] = table_start + row
+        for position, number in enumerate(distinct_of_id):
+            row_of_id[start + position] = row_count + number
+        row_count, first_slot = row_count + len(distinct), slot + 1
 
-    def __init__(self, plan: TablePlan, dim: int, settings: TrainSpec, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self.store = EmbeddingShardStore(plan.blocks_of(ranks.rank), dim, settings)
-        self.shards = {name: [self.store.shards[name]] if name in self.store.shards else [] for name in plan.tables}
-
-    def pull(self, indices: list[np.ndarray], training: bool) -> Callable[[], Tensor]:
-        """Exchanges the indices now. The returned function reads and exchanges the vectors."""
-        local_indices, send_counts, receive_counts = self._exchange_indices(indices)
-        return lambda: self.ranks.all_to_all(self.store.read(local_indices, training), receive_counts, send_counts)
-
-    def push(self, indices: list[np.ndarray], gradients: Tensor, lr: float) -> None:
-        """Exchanges the gradients, and applies those for this rank's store."""
-        local_indices, send_counts, receive_counts = self._exchange_indices(indices)
-        self.store.update(local_indices, self.ranks.all_to_all(gradients, send_counts, receive_counts), lr)
-
-    def wait_for_updates(self) -> None:
-        """Does nothing, as `push` applies them at once."""
-
-    def usage(self) -> dict[str, float]:
-        """Returns the disk space that all ranks' files take."""
-        return {"table_disk_bytes": sum(self.ranks.all_gather(self.store.disk_bytes))}
-
-    def _exchange_indices(self, indices: list[np.ndarray]) -> tuple[np.ndarray, list[int], list[int]]:
-        """Returns all ranks' indices into this rank's store, and how many it sent to and received from each rank."""
-        send_counts, ones = list(map(len, indices)), [1] * self.ranks.count
-        receive_counts = self.ranks.all_to_all(torch.tensor(send_counts), ones, ones).tolist()
-        received = self.ranks.all_to_all(torch.from_numpy(np.concatenate(indices)), send_counts, receive_counts)
-        return received.numpy(), send_counts, receive_counts
+    blocks = np.searchsorted(block_starts, rows[:row_count], "right") - 1
+    counts = np.bincount(block_owners[blocks], minlength=store_count)
+    cursors = np.cumsum(counts) - counts
+    indices, places = np.empty(row_count, np.int64), np.empty(row_count, np.int64)
+    for number, block in enumerate(blocks):
+        store = block_owners[block]
+        indices[cursors[store]], places[number] = rows[number] + block_shifts[block], cursors[store]
+        cursors[store] += 1
+    return indices, counts, places[row_of_id]

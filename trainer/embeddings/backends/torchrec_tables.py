@@ -1,19 +1,21 @@
 """The tables under torchrec's `DistributedModelParallel`, with the sparse optimizer fused into fbgemm."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import Tensor, nn
-from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
 
 from features.config.feature_set import FeatureSet
 from trainer.batch.input_layout import InputLayout
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.optimizers import BY_ROW
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.backends.base import TableBackend
@@ -96,8 +98,9 @@ class TorchrecTables(TableBackend):
             if not is_fused:
                 self._replicated.append((kernel.weights, tensors))
 
-    def send(self, ids: KeyedJaggedTensor) -> tuple[Any, ...]:
+    def send(self, routed: PackedBatch, upload: Callable[[np.ndarray], Tensor]) -> tuple[Any, ...]:
         """Runs the all-to-all that takes the ids to the ranks that hold their rows."""
+        ids = to_keyed_jagged(routed, upload)
         if self._only_kernel:
             return (ids,)
         context = self.bags.create_context()

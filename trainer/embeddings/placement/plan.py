@@ -77,7 +77,7 @@ class TablePlan:
         return max(self.bytes) * copies_on_host <= self.host_budget
 
     def blocks_of(self, owner: int) -> dict[str, Block]:
-        """Returns an owner's block of each table that it has one of. It is for plans by bucket, which give no more."""
+        """Returns an owner's block of each table that it has one of. The plan must keep rows whole."""
         return {name: block for name, table in self.tables.items() for number, block in table.blocks if number == owner}
 
 

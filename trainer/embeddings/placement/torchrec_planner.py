@@ -18,7 +18,7 @@ from features.runtime.errors import RecmillError
 from trainer.batch.columns import needs_bag_weights
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.optimizers import BY_ROW, BY_VALUE
-from trainer.config.sections.train import TrainSpec
+from trainer.config.sections.train import Sharding, TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.placement.plan import (
     MAP_BYTES_PER_ROW,
@@ -28,6 +28,7 @@ from trainer.embeddings.placement.plan import (
     TablePlan,
     row_bytes,
 )
+from trainer.kernels.dispatch import MIN_KERNEL_ROWS
 
 TORCHREC_NAMES = {
     "table_wise": "table_wise",
@@ -35,6 +36,8 @@ TORCHREC_NAMES = {
     "column_wise": "column_wise",
     "replicated": "data_parallel",
 }
+WHOLE_ROW_SHARDINGS: tuple[Sharding, ...] = ("table_wise", "row_wise")
+"""The shardings under which each row is on exactly one rank."""
 
 
 class AnyShardingSharder(EmbeddingBagCollectionSharder):
@@ -89,13 +92,28 @@ def _can_replicate(settings: TrainSpec) -> bool:
     return settings.sparse_optimizer.stateless_when_idle and settings.table_precision == "fp32"
 
 
-def _constraints(name: str, rows: int, dim: int, settings: TrainSpec, ranks: int) -> ParameterConstraints:
-    table = settings.table(name)
+def exchanges_distinct_rows(plan: TablePlan, settings: TrainSpec) -> bool:
+    """Returns whether the ranks exchange each batch's distinct rows, where torchrec would exchange pooled vectors.
+
+    With large batches on CPUs that is much less to copy, and lets recmill's kernels do the pooling and the update.
+    """
+    keeps_rows_whole = all(table.sharding in WHOLE_ROW_SHARDINGS for table in plan.tables.values())
+    return keeps_rows_whole and _has_large_cpu_shares(settings, plan.machine)
+
+
+def _has_large_cpu_shares(settings: TrainSpec, machine: Machine) -> bool:
+    rows_per_rank = settings.batch_size * settings.accumulate // machine.ranks
+    return machine.device == "cpu" and machine.ranks > 1 and rows_per_rank >= MIN_KERNEL_ROWS
+
+
+def _constraints(name: str, rows: int, dim: int, settings: TrainSpec, machine: Machine) -> ParameterConstraints:
+    table, ranks = settings.table(name), machine.ranks
     requested = "table_wise" if ranks == 1 else table.sharding or settings.sharding
     cached = table.kernel == "uvm_cached"
     shardings = [requested]
     if requested == "auto":
-        shardings = ["table_wise", "row_wise"]
+        shardings = list(WHOLE_ROW_SHARDINGS)
+    if requested == "auto" and not _has_large_cpu_shares(settings, machine):
         # The other optimizers look at a whole row. With only some of its columns they would train another model.
         if settings.sparse_optimizer.type in ("sgd", "adagrad", "adam"):
             shardings.append("column_wise")
@@ -163,7 +181,7 @@ def _run_planner(
         batch_size=-(-settings.batch_size * settings.accumulate // ranks),
         storage_reservation=FixedPercentageStorageReservation(0.0),
         constraints={
-            f"t{n}": _constraints(name, heights[name], dim, settings, ranks) for n, name in enumerate(heights)
+            f"t{n}": _constraints(name, heights[name], dim, settings, machine) for n, name in enumerate(heights)
         },
         stats=[],
         debug=False,

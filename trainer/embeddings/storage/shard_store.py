@@ -16,6 +16,8 @@ from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.storage.shards import Shard
 from trainer.embeddings.storage.sparse_files import FileShard, TableFiles
+from trainer.kernels.dispatch import MIN_KERNEL_ROWS
+from trainer.kernels.embedding_bags import adagrad_update
 
 FUSED_OPTIMIZERS = {
     "sgd": EmbOptimType.EXACT_SGD,
@@ -55,6 +57,8 @@ class EmbeddingShardStore:
             return {name: tensor[start : start + count] for name, tensor in tensors.items()}
 
         self._weight = tensors["weight"]
+        is_fp32_adagrad = (settings.sparse_optimizer.type, settings.table_precision) == ("adagrad", "fp32")
+        self._squared_grads = tensors["momentum1"] if is_fp32_adagrad else None
         self._kernel_rows = MAX_KERNEL_VALUES // dim
         self._kernels = [
             _fused_kernel(views(start, self._kernel_rows), settings) for start in range(0, rows, self._kernel_rows)
@@ -79,7 +83,9 @@ class EmbeddingShardStore:
 
     def update(self, indices: np.ndarray, gradients: Tensor, lr: float) -> None:
         """Takes one optimizer step with `gradients` [indices, dim]. Those of a repeated index are summed first."""
-        if len(self._kernels) > 1:
+        if self._squared_grads is not None and len(indices) >= MIN_KERNEL_ROWS:
+            adagrad_update(self._weight, self._squared_grads, indices, gradients, lr, EPSILON)
+        elif len(self._kernels) > 1:
             for kernel_number, positions in split_by_group(np.arange(len(indices)), indices // self._kernel_rows):
                 self._step(kernel_number, indices[positions], gradients[positions], lr)
         elif len(indices):

@@ -93,10 +93,16 @@ class RankingObjective(Objective[Batch]):
                 )
         self._tasks_to_check = []
 
-    def _l2_shares(self, global_batch: PackedBatch, local_rows: slice | np.ndarray, targets: Targets) -> Tensor:
+    def _penalty_shares(self, global_batch: PackedBatch, local_rows: slice | np.ndarray) -> np.ndarray | None:
+        """Returns `penalty_shares` of this rank's rows, or None if the penalty is fixed."""
+        return penalty_shares(global_batch)[local_rows] if self.settings.embedding_l2 is None else None
+
+    def _l2_shares(self, shares_by_field: np.ndarray | None, targets: Targets) -> Tensor:
         shares = targets.row_weights[:, None, None]
-        if self.settings.embedding_l2 is None:
-            by_slot = penalty_shares(global_batch)[local_rows].repeat(list(self.layout.slot_counts.values()), 1)
+        if shares_by_field is not None:
+            by_slot = shares_by_field
+            if self.layout.stepped_id_features:
+                by_slot = by_slot.repeat(list(self.layout.slot_counts.values()), 1)
             shares = shares * self.transfers.upload(by_slot)[..., None]
         return shares * self.slot_shares if self.layout.stepped_id_features else shares
 

@@ -7,7 +7,7 @@ when they arrive.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,17 +46,17 @@ class LabelTally:
         nonzero_counts, _, _ = self.totals
         return bool(nonzero_counts.min() >= ENOUGH_ROWS)
 
-    def add(self, labels: np.ndarray, weights: np.ndarray) -> None:
-        """Takes in a batch's labels and weights, both [rows]."""
+    def totals_of(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Returns what some rows add to `totals`, given their labels and weights, both [rows]."""
         labels, weights = labels[weights > 0].astype(np.float64), weights[weights > 0].astype(np.float64)
-        nonzero_counts, weighted_sums, total_weight = self.totals  # views, which are updated in place
+        totals = np.zeros_like(self.totals)
         if self.task.loss.kind == "number":
-            nonzero_counts += np.count_nonzero(labels)
-            weighted_sums += (labels * weights).sum()
+            totals[0], totals[1] = np.count_nonzero(labels), (labels * weights).sum()
         else:
-            nonzero_counts += np.bincount(labels.astype(int), minlength=self.task.loss.classes)
-            weighted_sums += np.bincount(labels.astype(int), weights, self.task.loss.classes)
-        total_weight += weights.sum()
+            totals[0] = np.bincount(labels.astype(int), minlength=self.task.loss.classes)
+            totals[1] = np.bincount(labels.astype(int), weights, self.task.loss.classes)
+        totals[2] = weights.sum()
+        return totals
 
     def bias_values(self) -> np.ndarray:
         """Returns the outputs of a model that predicts the mean label for every row, or zeros before any label."""
@@ -73,7 +73,7 @@ class LabelTally:
 
 
 class BaseRates:
-    """Estimates the base rates and moves the biases to match. All ranks see the same batches and change alike."""
+    """Estimates the base rates and moves the biases to match. All ranks change them alike."""
 
     def __init__(self, tasks: Tasks, weight_column: str | None, biases: list[OutputBias]) -> None:
         self.tasks, self.weight_column, self.biases = tasks, weight_column, biases
@@ -82,10 +82,13 @@ class BaseRates:
         self.tallies = {task.name: LabelTally.empty(task) for task in tasks if task.name in tasks_with_bias}
         """Only the tasks whose estimate is not final yet have one."""
 
-    def observe(self, rows: pa.Table, negative_rate: float) -> np.ndarray | None:
-        """Takes in a global batch's labels. Returns the change of each output's bias, or None once all are final.
+    def observe(
+        self, rows: pa.Table, negative_rate: float, all_reduce: Callable[[Tensor], Tensor] | None = None
+    ) -> np.ndarray | None:
+        """Takes in a batch's labels. Returns the change of each output's bias, or None once all are final.
 
-        `negative_rate` is the share of the main label's negatives that the reader kept.
+        `negative_rate` is the share of the main label's negatives that the reader kept. Pass `all_reduce` if the rows
+        are only this rank's share.
         """
         if not self.tallies:
             return None
@@ -95,7 +98,10 @@ class BaseRates:
             if tally := self.tallies.get(task.name):
                 before = tally.bias_values()
                 # If the loss corrects negative downsampling by a logit shift, the weights do not, so correct them here.
-                tally.add(labels, np.where(labels == 0, weights * math.exp(targets.logit_shift), weights))
+                totals = tally.totals_of(
+                    labels, np.where(labels == 0, weights * math.exp(targets.logit_shift), weights)
+                )
+                tally.totals += all_reduce(torch.from_numpy(totals)).numpy() if all_reduce else totals
                 changes[task.name] = tally.bias_values() - before
                 if tally.is_final:
                     del self.tallies[task.name]

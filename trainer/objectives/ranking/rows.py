@@ -1,6 +1,9 @@
-"""The objective of rankers that see one row at a time. Each rank takes a contiguous slice of the batch."""
+"""The objective of rankers that see one row at a time. A rank needs only its share of each batch."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +11,10 @@ from torch import Tensor
 
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import rank_slice
+from trainer.config.segments import TrainingPhase
 from trainer.data.batches import RowBatch
+from trainer.data.dataset import StoreDataset
+from trainer.embeddings.id_counter import IdCounter
 from trainer.models.base import ModelWithEncoder
 from trainer.models.output_biases import OutputBias, find_output_biases
 from trainer.objectives.base import StepSums
@@ -16,22 +22,56 @@ from trainer.objectives.ranking.base import RankingBatch, RankingObjective
 
 
 class RowRankingObjective(RankingObjective[RankingBatch]):
-    """The slice is padded to the same size on every rank. The padding goes through the tables, but not the model."""
+    """A share is padded to the same size on every rank. The padding goes through the tables, but not the model."""
+
+    needs_global_batches = False
+    _id_counter: IdCounter
+    """Set by `begin_epoch`."""
 
     def _output_biases(self) -> list[OutputBias]:
         return find_output_biases(self.model, self.ranks.device)
 
+    def begin_epoch(self, dataset: StoreDataset, phase: TrainingPhase) -> None:
+        super().begin_epoch(dataset, phase)
+        tables = [self.tables.of_feature(name) for name in self.layout.slot_counts]
+        self._id_counter = IdCounter(tables, self.ranks, with_penalty_shares=self.settings.embedding_l2 is None)
+
     def prepare(self, rows: RowBatch, negative_rate: float) -> RankingBatch:
-        local, padded_size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
-        packed = self.tables.with_oov_training(rows.packed, self.layout.slot_counts)
-        packed = packed.padded_slice(local, padded_size).expand_steps(self.layout)
+        local, _ = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
+        with_oov = replace(rows, packed=self.tables.with_oov_training(rows.packed, self.layout.slot_counts))
+        share = self._padded(with_oov.of_rank(self.ranks.rank, self.ranks.count))
+        routed_ids = self.tables.backend.route(share.packed, self.ranks)
+        return self._upload(share, routed_ids, self._penalty_shares(rows.packed, local), negative_rate)
+
+    def stage(self, rows: RowBatch, negative_rate: float) -> Callable[[], RankingBatch]:
+        counted = self._id_counter.count(rows.packed, rows.share.indices if rows.share else np.arange(len(rows)))
+        share = self._padded(replace(rows, packed=counted.packed))
+        routed_ids = self.tables.backend.route(share.packed, self.ranks.for_loader)
+
+        def prepare() -> RankingBatch:
+            self._id_counter.commit(counted)
+            return self._upload(share, routed_ids, counted.penalty_shares, negative_rate)
+
+        return prepare
+
+    def flush(self) -> None:
+        self._id_counter.update_tables()
+
+    def _padded(self, share: RowBatch) -> RowBatch:
+        """Returns the share with its inputs as the tables take them. Its `extras` still have only the real rows."""
+        packed = share.packed.padded_slice(slice(0, len(share)), share.padded_size)
+        return replace(share, packed=packed.expand_steps(self.layout))
+
+    def _upload(
+        self, share: RowBatch, routed_ids: Any, penalty_shares: np.ndarray | None, negative_rate: float
+    ) -> RankingBatch:
         with self.transfers.side_stream():
-            targets = self._targets(rows.extras if self.ranks.count == 1 else rows.extras[local], negative_rate)
-            numbers = self.transfers.upload(packed.numbers[: len(targets)])
-            l2_shares = self._l2_shares(rows.packed, local, targets)
-            sent_ids = self.tables.send(packed)
+            targets = self._targets(share.extras, negative_rate)
+            numbers = self.transfers.upload(share.packed.numbers[: len(targets)])
+            l2_shares = self._l2_shares(penalty_shares, targets)
+            sent_ids = self.tables.backend.send(routed_ids, self.transfers.upload)
         wait = self.transfers.hand_over(numbers, l2_shares, *targets.tensors, *sent_ids)
-        bias_changes = self.base_rates.observe(rows.extras, negative_rate)
+        bias_changes = self.base_rates.observe(share.extras, negative_rate, self.ranks.all_reduce)
         return RankingBatch(wait, sent_ids, numbers, targets, l2_shares, bias_changes)
 
     def backward(self, batch: RankingBatch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:

@@ -50,7 +50,7 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
             targets = self._targets(rows.extras.take(local_rows), negative_rate)
             stride = stride_for(self.layout, sequences, by_rank)
             lookup = TimelineLookup.start(self.tables, inputs.take(local_rows), events, stride)
-            l2_shares = self._l2_shares(rows.packed, local_rows, targets)
+            l2_shares = self._l2_shares(self._penalty_shares(rows.packed, local_rows), targets)
         micro_batch_sizes = np.array([len(part) for part in micro_batches_by_rank[self.ranks.rank]])
         return TimelineRankingBatch(
             self.transfers.hand_over(l2_shares, *targets.tensors, *lookup.tensors),

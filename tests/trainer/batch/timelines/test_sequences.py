@@ -75,7 +75,7 @@ def test_a_row_within_a_run_gets_the_user_vector_that_it_would_get_alone(
 
     monkeypatch.setattr(type(logs), "spans", altered_spans)
     runs = Runs(stored, segments, [], model.maps)
-    (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
+    (batch,) = runs.batches(logs, 10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
     rows = batch.packed.unpack()

@@ -6,7 +6,6 @@ import torch
 
 from features.config.feature_set import FeatureSet
 from trainer.batch.packed_batch import PackedBatch
-from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.optimizers import SPARSE_STATE
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.process_group import join_ranks
@@ -34,7 +33,7 @@ def test_fused_optimizers_update_as_their_formulas_do(kind):
         )
         weights = {name: shard.tensors["weight"] for name, (shard,) in tables.shards.items()}
         reference = {name: weight.normal_().clone().requires_grad_() for name, weight in weights.items()}
-        tables.pooled(tables.send(to_keyed_jagged(batch).to(device))).sin().sum().backward()
+        tables.pooled(tables.send(batch, lambda array: torch.tensor(array, device=device))).sin().sum().backward()
     a, b = reference.values()
     torch.stack([a[1] + a[2], b[0], b[8], a[2]]).sin().sum().backward()
     for name, weight in reference.items():
@@ -78,7 +77,7 @@ def test_a_row_without_a_gradient_stays_finite_under_lamb_and_lars(kind, formula
         plan = plan_tables(FEATURES, 4, settings, Machine("cuda", 1, 1, GB, GB))
         tables = TorchrecTables(FEATURES, 4, settings, plan, device)
         weight = tables.shards["b"][0].tensors["weight"].zero_()
-        (tables.pooled(tables.send(to_keyed_jagged(batch))) * 0).sum().backward()
+        (tables.pooled(tables.send(batch, torch.from_numpy)) * 0).sum().backward()
     added, decay = -weight[0].numpy(), tables._fused_kernels[0].optimizer_args.weight_decay
 
     def train(row, gradient, decay, steps):

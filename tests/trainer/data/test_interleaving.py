@@ -1,0 +1,50 @@
+"""The interleaved order and its division among ranks, against sorting exact fractions."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from trainer.data.interleaving import RankRows, assign_groups, interleaved_order, rows_taken
+
+
+def sorted_rows(sizes):
+    """Each row as (group, index in the group), in the interleaved order."""
+    rows = [(group, row) for group, size in enumerate(sizes) for row in range(size)]
+    return sorted(rows, key=lambda pair: (Fraction(pair[1] + 1, int(sizes[pair[0]])), pair[0]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_prefix_of_the_order_is_found_without_sorting(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([0, 1, 7, 12, 12, 12, 60], rng.integers(1, 12))
+    expected = sorted_rows(sizes)
+    assert interleaved_order(sizes).tolist() == [sizes[:group].sum() + row for group, row in expected]
+    for count in range(len(expected) + 1):
+        groups = [group for group, _ in expected[:count]]
+        assert rows_taken(sizes, count).tolist() == [groups.count(group) for group in range(len(sizes))]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_ranks_rows_make_up_the_run(seed):
+    rng = np.random.default_rng(seed)
+    stored_sizes, rank_count = rng.choice([3, 20, 20, 20], rng.integers(1, 14)), int(rng.integers(1, 9))
+    teams = assign_groups([stored_sizes] * rng.choice([1, 50]), rank_count)[-1]
+    sizes = stored_sizes - rng.integers(4, size=len(stored_sizes))  # as after filtering
+    start, stop = sorted(rng.integers(sizes.sum() + 1, size=2))
+
+    rows_by_place = {}
+    for rank in range(rank_count):
+        rows = RankRows.between(rows_taken(sizes, start), rows_taken(sizes, stop), sizes, teams, rank)
+        pool = [(group, row) for group in teams.groups_of(rank) for row in range(sizes[group])]
+        assert rows.counts_by_rank[rank] == len(rows.pool_rows) and rows.counts_by_rank.sum() == stop - start
+        assert (np.diff(rows.batch_rows) > 0).all()
+        rows_by_place |= {place: pool[index] for place, index in zip(rows.batch_rows, rows.pool_rows, strict=True)}
+    assert [rows_by_place[place] for place in range(stop - start)] == sorted(sorted_rows(sizes)[start:stop])
+
+
+def test_ranks_share_a_short_epochs_groups_if_whole_groups_would_leave_some_idle():
+    (teams,) = assign_groups([np.array([100, 100, 100])], 2)
+    assert [teams.groups_of(rank).tolist() for rank in range(2)] == [[0, 1, 2], [0, 1, 2]]
+    (teams,) = assign_groups([np.array([100, 100])], 4)
+    assert [teams.groups_of(rank).tolist() for rank in range(4)] == [[0], [0], [1], [1]]

@@ -21,7 +21,7 @@ def source_feature(name: str) -> str:
 
 
 class ModelInputs:
-    """What a model's constructor knows of its inputs and outputs. docs/own-model.md lists the public attributes.
+    """What a model's constructor knows of its inputs and outputs. docs/how-to/own-model.md lists what is public.
 
     `fields`, `numbers` and `outputs` are counts: of a row's embedding vectors, of its dense values, and of its logits.
     `dim` is the length of an embedding vector, and `width` the length of all inputs once they are flattened.

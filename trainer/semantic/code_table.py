@@ -61,7 +61,10 @@ def require_no_column_clash(id_column: str, column: str, level_count: int) -> No
 
 
 def write_code_table(fit: SemanticFit, spec: SemanticIdsSpec, output: Location) -> None:
-    """Replaces `output` atomically with a row for each item, sorted by id. docs/semantic-ids.md lists the columns."""
+    """Replaces `output` atomically with a row for each item, sorted by id.
+
+    docs/reference/semantic-id-files.md lists the columns.
+    """
     assignment = fit.assignment
     levels = [pa.array(np.ascontiguousarray(level)) for level in assignment.codes.T]
     texts = [level.cast(pa.string()) for level in levels]

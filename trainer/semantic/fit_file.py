@@ -1,4 +1,7 @@
-"""Saves and loads a fit (a quantizer and its items' codes) as safetensors. docs/semantic-ids.md has the format."""
+"""Saves and loads a fit (a quantizer and its items' codes) as safetensors.
+
+docs/reference/stored-formats.md has the format.
+"""
 
 import json
 import re

@@ -9,7 +9,7 @@ from trainer.semantic.collisions import bucket_ids
 
 
 def codebook_report(assignment: CodeAssignment, errors: np.ndarray) -> dict[str, Any]:
-    """The measures that docs/semantic-ids.md lists. Use and collisions are counted before any reassignment.
+    """The measures that docs/reference/semantic-id-files.md lists, counted before any reassignment.
 
     `errors` are the `QuantizedVectors.errors` of this run's vectors, which may cover only some of the items.
 

@@ -84,7 +84,10 @@ class Recommender(Scorer):
     def recommend(
         self, rows: Any, k: int = 10, *, exclude: Sequence[Sequence[Any]] | None = None, **options: Any
     ) -> pa.Table:
-        """Returns each user's `items` and their `scores`, the best first. docs/retrieval.md has the options."""
+        """Returns each user's `items` and their `scores`, the best first.
+
+        docs/how-to/build-a-recommender.md has the options.
+        """
         if unknown := options.keys() - {"keep_seen", "ranker", "candidates"}:
             raise RecmillError(
                 f'recommend takes no "{min(unknown)}". It takes k, exclude, keep_seen, ranker and candidates.'

@@ -1,4 +1,4 @@
-"""A user's `nn.Module` as the model, as docs/own-model.md shows it."""
+"""A user's `nn.Module` as the model, as docs/how-to/own-model.md shows it."""
 
 import re
 import subprocess
@@ -17,8 +17,10 @@ from tests.support.project import DAY2, Project
 from tests.support.simulated.tasks import FEATURES, LABELS, holdout_rows
 from trainer.jobs.fit import check_model
 
-DOCS_PAGE = (ROOT / "docs/own-model.md").read_text()
-DOCS_CODE, DOCS_YAML = (re.search(rf"```{kind}\n(.*?)```", DOCS_PAGE, re.DOTALL)[1] for kind in ("python", "yaml"))
+DOCS_PAGE = (ROOT / "docs/how-to/own-model.md").read_text()
+DOCS_CODE, DOCS_YAML = (
+    re.search(rf"```{kind}[^\n]*\n(.*?)```", DOCS_PAGE, re.DOTALL)[1] for kind in ("python", "yaml")
+)
 # As on a machine that has MLflow and torch, but neither recmill nor the user's file.
 SCORING_SCRIPT = """
 import os, sys, mlflow, pandas

@@ -197,7 +197,7 @@ class Column:
             bad = to_mask(pc.invert(pc.match_substring_regex(text, NUMBER_PATTERN)))
             self.refuse(cells, bad, "are not numbers", "If that means a missing value, add it to null_values.")
             numbers = text.cast(pa.float64())
-        self.refuse(cells, to_mask(pc.is_inf(numbers)), "are infinite", "Add it to null_values, or mend the data.")
+        self.refuse(cells, to_mask(pc.is_inf(numbers)), "are infinite", "Add it to null_values, or correct the data.")
         is_nan = pc.is_nan(numbers)
         return pc.if_else(is_nan, None, numbers) if pc.any(is_nan).as_py() else numbers
 
@@ -216,8 +216,8 @@ class Column:
             # Alone, 1.234 is read with a decimal point, so beside decimal commas it must not silently become 1234.
             has_point = to_mask(pc.match_substring(text, "."))
             undecided = ambiguous & np.where(has_point, only_comma.any(), mark != ",")
-            fix = 'Say which is the decimal mark, with `decimal: ","` or `decimal: "."`.'
-            self.refuse(cells, undecided, "could have a decimal mark or a thousands mark", fix)
+            fix = 'Set the decimal separator with `decimal: ","` or `decimal: "."`.'
+            self.refuse(cells, undecided, "could have either a decimal separator or a thousands separator", fix)
         read_with_comma = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
         text = pc.if_else(only_point | (ambiguous & (mark != ",")), pc.replace_substring(text, ",", ""), text)
         return pc.if_else(only_comma | (ambiguous & (mark == ",")), read_with_comma, text)

@@ -65,13 +65,17 @@ class CatalogueSpec(Section):
         """Raises ValueError unless an item can have the listed features. `features` is the pipeline's whole set."""
         for key, name in (("item", self.item), *(("features", name) for name in self.features)):
             if name not in features.stored:
-                hint = "It is a stub." if name in features.features else did_you_mean(name, features.stored, "features")
+                hint = (
+                    "It has stub_type: true, so it is not stored."
+                    if name in features.features
+                    else did_you_mean(name, features.stored, "features")
+                )
                 raise ValueError(f'catalogue.{key}: no feature "{name}". {hint}')
             if time_column in features.scoring_inputs(names=[name]):
                 raise ValueError(f"catalogue.{key}: {name} reads the event's time, which an item does not have.")
         item = features.features[self.item]
         if not (item.is_single_id and item.zch) or item.since or features.dependencies(self.item):
             raise ValueError(
-                f"catalogue.item: {self.item} must be one id a row, straight from a column, and with a ZCH table: "
-                "{type: id, zch: {size: …}}."
+                f"catalogue.item: {self.item} must have one id in each row, read directly from a column, and a ZCH "
+                "table: {type: id, zch: {size: …}}."
             )

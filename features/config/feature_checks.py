@@ -17,7 +17,7 @@ def check_features(graph: FeatureGraph) -> None:
     try:
         TopologicalSorter({name: graph.dependencies(name) for name in graph.features}).prepare()
     except CycleError as error:
-        raise ValueError(f"features feed each other in a circle: {' -> '.join(error.args[1])}.") from None
+        raise ValueError(f"features depend on each other in a cycle: {' -> '.join(error.args[1])}.") from None
     for name in graph.features:
         _check_shared_table(graph, name)
         _check_since(graph, name)
@@ -50,7 +50,10 @@ def _check_shared_table(graph: FeatureGraph, name: str) -> None:
     owner = graph.table_owner(name)
     may_differ = {"default": None, "vocab_file": None}
     if feature.shared_options() | may_differ != graph.features[owner].shared_options() | may_differ:
-        raise ValueError(f"features.{name} shares a table with {owner}, so it must make ids in the same way.")
+        raise ValueError(
+            f"features.{name} shares a table with {owner}, so keys such as zch or boundaries must be the same. "
+            "Leave them out to inherit them."
+        )
 
 
 def _check_since(graph: FeatureGraph, name: str) -> None:
@@ -76,11 +79,13 @@ def _check_point_in_time_inputs(graph: FeatureGraph, name: str) -> None:
 
 def _check_timelines(graph: FeatureGraph, name: str) -> None:
     if timelines := [other for other in graph.dependencies(name) if isinstance(graph.features[other], TimelineFeature)]:
-        raise ValueError(f"features.{name} cannot read {min(timelines)}, as rows do not hold a timeline's events.")
+        raise ValueError(
+            f"features.{name} cannot read {min(timelines)}, because a timeline's events are not stored in the rows."
+        )
     feature = graph.features[name]
     table = graph.table_of(name)
     if isinstance(feature, TimelineFeature) and feature.zch and table not in map(graph.table_of, graph.stored):
-        raise ValueError(f"features.{name}: only a stored feature's ids get ZCH rows, and {table} is a stub.")
+        raise ValueError(f"features.{name}: only a stored feature's ids get ZCH rows. Remove stub_type from {table}.")
 
 
 def _check_outcomes(graph: FeatureGraph, name: str) -> None:
@@ -94,6 +99,6 @@ def _check_outcomes(graph: FeatureGraph, name: str) -> None:
     if outcomes_read and not adds_up_outcome:
         outcome = min(outcomes_read)
         raise ValueError(
-            f"features.{name}: an event's {outcome} is not known when it happens. Look at that table's events "
+            f"features.{name}: the outcome {outcome} arrives later, so this would leak it. Read its events "
             f"with `of: {outcome}`, or make it the `input` of a sum or a rate without `where`."
         )

@@ -40,7 +40,10 @@ def parse_features(section: Any, validate: Callable[[Any], dict[str, Feature]]) 
 
     def parse(name: str, descendants: tuple[str, ...]) -> Feature:
         if name in descendants:
-            raise ValueError(f"{' and '.join(descendants)} each take their options from the other.")
+            raise ValueError(
+                f"{' and '.join(descendants)} inherit their options from each other. "
+                "Give one of them zch, hashing or a vocabulary."
+            )
         if name not in parsed:
             entry = entries[name]
             parent = _parent_name(name, entries)

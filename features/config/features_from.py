@@ -13,7 +13,9 @@ _ALLOWED_DATA_SECTIONS = ("name", "features", "retention")
 def read_upstream_file(file: PipelineFile) -> PipelineFile:
     """Reads the file that `features_from` names."""
     if misplaced := [key for key in file.sections(DATA_SECTIONS) if key not in _ALLOWED_DATA_SECTIONS]:
-        raise RecmillError(f"{file.path.name}: with features_from, `{misplaced[0]}` is that pipeline's. Leave it out.")
+        raise RecmillError(
+            f"{file.path.name}: with features_from, `{misplaced[0]}` comes from the other pipeline. Remove it."
+        )
     target = file.content["features_from"]
     where = f"{file.path.name}: features_from"
     path = file.path.parent / Path(str(target)).expanduser()
@@ -21,17 +23,24 @@ def read_upstream_file(file: PipelineFile) -> PipelineFile:
         raise RecmillError(f"{where}: name the pipeline file that builds the store, such as production.yaml.")
     upstream = PipelineFile.read(path)
     if "features_from" in upstream.content:
-        raise RecmillError(f"{where}: {target} builds no features either. Name {upstream.content['features_from']}.")
+        raise RecmillError(
+            f"{where}: {target} uses features_from too. "
+            f"Name the file that builds the store: {upstream.content['features_from']}."
+        )
     return upstream
 
 
 def check_downstream_file(file: PipelineFile, upstream_name: str) -> None:
     """Checks the data sections that a file with `features_from` may have."""
     if file.content.get("name") in (None, upstream_name):
-        raise RecmillError(f"{file.path.name}: it needs a `name` of its own, for its checkpoints and its model.")
+        raise RecmillError(
+            f"{file.path.name}: set a `name` that differs from {upstream_name}, for its checkpoints and its model."
+        )
     retention = file.content.get("retention")
     if isinstance(retention, dict) and retention.keys() & {"days", "map_days"}:
-        raise RecmillError(f"{file.path.name}: retention: how long days are kept is for {upstream_name} to say.")
+        raise RecmillError(
+            f"{file.path.name}: retention: set days and map_days in {upstream_name}, which builds the days."
+        )
     features = file.content.get("features")
     if features is not None and not (isinstance(features, list) and features):
         raise RecmillError(
@@ -53,7 +62,11 @@ def selected_features(
             selected.update(feature for feature in expanded if feature.startswith(f"{name}_"))
         else:
             candidates = [*declared_names, *upstream.stored]
-            hint = "It is a stub." if name in upstream.features else did_you_mean(name, candidates, "features")
+            hint = (
+                "It has stub_type: true, so it is not stored."
+                if name in upstream.features
+                else did_you_mean(name, candidates, "features")
+            )
             raise RecmillError(f'{file.path.name}: features: {upstream_name} stores no "{name}". {hint}')
     return selected
 

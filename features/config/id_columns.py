@@ -166,7 +166,7 @@ def require_usable_id_column(column: Column) -> None:
     advice = f"add {column.name} to source.exact_ids."
     if (data == ord("+")).any() or ((data == ord(".")).any() and (data == ord("E")).any()):
         rounded = to_mask(pc.match_substring_regex(text, _ROUNDED_ID))
-        fix = f"Several ids may have become one: export them again, as text. If they are meant so, {advice}"
+        fix = f"Several ids may have become one: export them again, as text. If they are correct, {advice}"
         column.refuse_rows(rounded, "are ids that were rounded, as a spreadsheet or a float does", fix)
     if (data == ord("[")).any():
         printed = pc.and_not(pc.match_substring_regex(text, _PRINTED_LIST), pc.match_substring_regex(text, _INTERVAL))

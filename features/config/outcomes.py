@@ -60,7 +60,7 @@ class OutcomeSpec(KeyedTableSpec):
     @model_validator(mode="after")
     def _check_window_and_filter(self) -> Self:
         if self.window_micros == 0 or self.delay > duration_to_micros("366d"):
-            raise ValueError("window must be over 0, and with grace at most 366d.")
+            raise ValueError("window must be over 0, and window plus grace can be at most 366d.")
         if self.where:
             parse_for_arrow(self.where, "where")
         return self

@@ -220,7 +220,9 @@ class DataPipeline(FeatureSet):
             except ValidationError:  # the validation of `outcomes` reports it, with its place in the file
                 label = OUTCOME_PREFIX
             if labels.get(name, label) != label:
-                raise ValueError(f'outcomes: "{name}" is the name of a label already. An outcome is a label itself.')
+                raise ValueError(
+                    f'outcomes: "{name}" is also in labels. Remove it there: an outcome is already a label.'
+                )
             labels = labels | {name: label}
         return sections | {"labels": labels}
 
@@ -243,11 +245,11 @@ class DataPipeline(FeatureSet):
         check_column_names({"features": self.features, "labels": self.labels, "source.keep": self.source.keep})
         expressions = self._all_expressions()
         if self.outcomes and not self.source.time:
-            raise ValueError("outcomes need source.time, from which each row's window runs.")
+            raise ValueError("outcomes need source.time, because each row's window starts at its time.")
         for expression in expressions:
             if outcomes := self.outcomes.keys() & expression.columns:
                 raise ValueError(
-                    f"{expression.origin} cannot read the outcome {min(outcomes)}, which comes later. That is a label "
+                    f"{expression.origin} cannot read the outcome {min(outcomes)}, which arrives later. It is a label "
                     "itself: name it in model.label or model.tasks."
                 )
         if self.source.samples and not _can_select_samples(self.features.get(self.source.samples)):
@@ -256,7 +258,7 @@ class DataPipeline(FeatureSet):
                 '`since`, such as {type: expr, expr: "kind = 1", stub_type: true}.'
             )
         if not self.stored:
-            raise ValueError("features: every feature is a stub.")
+            raise ValueError("features: every feature is a stub, so the model has no input. Remove stub_type from one.")
         if all(feature.since for feature in self.stored.values()):
             raise ValueError("features: every feature has `since`. To begin with a later day, give --start.")
         return self

@@ -48,7 +48,9 @@ class InputTableSpec(FileLayout):
             if self.by_folder:
                 *others, last = input_formats()
                 formats = f"{', '.join(others)} and {last}"
-                raise ValueError(f"{{dt}} works with {formats} files, without options. Use time instead.")
+                raise ValueError(
+                    f"{{dt}} works with {formats} files, without options. Remove it from the path, and set time."
+                )
         return self
 
     @property
@@ -112,7 +114,7 @@ class JoinSpec(KeyedTableSpec):
     @model_validator(mode="after")
     def _refuse_hourly_path(self) -> Self:
         if self.by_hour:
-            raise ValueError("a side table has a snapshot a day, so its path takes no {hour}.")
+            raise ValueError("a side table has one snapshot for each day, so its path cannot have {hour}.")
         return self
 
 

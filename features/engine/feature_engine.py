@@ -182,7 +182,7 @@ class FeatureEngine:
         step_counts = None
         if name in self.features.point_in_time:
             if self.point_in_time_lookup is None:
-                raise RecmillError(f"features.{name} looks at earlier events, which only recmill fg keeps.")
+                raise RecmillError(f"features.{name} needs earlier events, so only recmill fg can compute it.")
             inputs = [Column(name, to_plain_array(self.point_in_time_lookup(self, name)))]
             if isinstance(feature, HistoryFeature):
                 steps = feature.steps(inputs[0])
@@ -222,7 +222,8 @@ class FeatureEngine:
         computed = self.computed(name)
         if feature.needs_fit:
             raise RecmillError(
-                f"features.{name} has values to be fitted, which only recmill fg does. State them instead."
+                f"features.{name} must be fitted, which only recmill fg does. "
+                "Give its vocabulary, boundaries or normalizer's constants instead."
             )
         if name not in self._with_defaults:
             with computed.errors_by_row():

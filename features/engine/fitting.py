@@ -39,7 +39,7 @@ def ready_to_fit(features: FeatureSet) -> list[str]:
     unfitted = features.unfitted()
     ready = [name for name in unfitted if not depends_on_unfitted(name)]
     if unfitted and not ready:
-        raise RecmillError(f"features.{unfitted[0]} is fitted from a feature that waits for its fitted values.")
+        raise RecmillError(f"features.{unfitted[0]} cannot be fitted, because its input depends on its fitted values.")
     return ready
 
 

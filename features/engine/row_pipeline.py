@@ -145,7 +145,7 @@ class RowPipeline:
             if days is not None:
                 fix = f"The first is on {day_from_number(days[int(is_bad.argmax())].as_py())}. {fix}"
             if not self.allows_null_labels:
-                fix += " With model.tasks, a null leaves the row out of that task alone."
+                fix += " With model.tasks, a null only leaves the row out of that task."
             refuse_rows(f"label {name}", is_bad, "rows give null, or no finite number", fix)
         return pa.array(label, from_pandas=True)
 

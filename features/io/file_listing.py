@@ -127,7 +127,7 @@ def _segment_regex(segment: str) -> str:
 
 def _parse_hour(text: str, location: Location) -> int:
     if int(text) > 23:
-        raise RecmillError(f'{location}: "{text}" stands where the path has {{hour}}, but hours go from 00 to 23.')
+        raise RecmillError(f'{location}: "{text}" matches {{hour}} in the path, but hours go from 00 to 23.')
     return int(text)
 
 
@@ -135,4 +135,4 @@ def _parse_day(text: str, location: Location) -> date:
     try:
         return date.fromisoformat(text)
     except ValueError:
-        raise RecmillError(f'{location}: "{text}" stands where the path has {{dt}}, but is not a date.') from None
+        raise RecmillError(f'{location}: "{text}" matches {{dt}} in the path, but is not a date.') from None

@@ -166,7 +166,10 @@ class Feature(Encoding):
         if self.stub_type or self.table_rows:
             return self
         if self.discrete:
-            raise ValueError(f"give exactly one of {', '.join(ID_OPTIONS)}; for example `zch: {{size: 65536}}`.")
+            raise ValueError(
+                f"ids need embedding rows, so give exactly one of {', '.join(ID_OPTIONS)}; "
+                "for example `zch: {size: 65536}`."
+            )
         if self.default is None:
             raise ValueError("a dense feature needs a number as its default. Null works with boundaries or stub_type.")
         return self

@@ -129,7 +129,7 @@ class Encoding(Section):
             raise ValueError("the default of an id is text or an integer.")
         words = self._words
         if len(set(words)) < len(words):
-            raise ValueError("the vocabulary holds a word twice.")
+            raise ValueError("the vocabulary contains a word twice.")
         if self.vocab_dict and min(self.vocab_dict.values()) <= OOV_ROW:
             raise ValueError("indices in vocab_dict start at 2: 0 is kept for the default and 1 for unknown words.")
         id_count = self.id_count
@@ -138,7 +138,7 @@ class Encoding(Section):
 
     def _check_number_options(self) -> None:
         if self.boundaries and any(low >= high for low, high in pairwise(self.boundaries)):
-            raise ValueError("boundaries must rise.")
+            raise ValueError("boundaries must be in increasing order.")
         if isinstance(self.default, list) and len(self.default) != self.value_dim:
             raise ValueError(f"default has {len(self.default)} numbers, but value_dim is {self.value_dim}.")
         try:

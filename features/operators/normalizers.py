@@ -61,7 +61,7 @@ class Normalizer(Section):
         if not self.needs_fit and any(getattr(self, name) is None for name in parameters):
             raise ValueError(f"{self.method} needs {' and '.join(sorted(parameters))}.")
         if self.expr and set(parse_for_arrow(self.expr, "expr").columns) - {"x"}:
-            raise ValueError("a normalizer's expression knows only x.")
+            raise ValueError("a normalizer's expression can read only x, the feature's value.")
         if self.min is not None and self.max is not None and self.min >= self.max:
             raise ValueError("min must be less than max.")
         return self

@@ -201,7 +201,9 @@ class _ArrowEvaluator:
             return column
         cells = column.cells()
         column.refuse_rows(
-            cells.lengths > 1, "are lists, where an expression needs one value", "Reduce them with combine."
+            cells.lengths > 1,
+            "are lists, where an expression needs one value",
+            "Reduce them to one with a feature of type combine.",
         )
         return column.with_values(Ragged(cells.values, cells.lengths, is_list_column=False))
 

@@ -61,7 +61,9 @@ class Expression:
 def _parse(text: str, origin: str) -> exp.Expr:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{origin}: an expression may have at most {MAX_CHARACTERS:,} characters.")
-    too_deep = ValueError(f"{origin}: an expression may be nested at most {MAX_DEPTH} deep. Cut it into features.")
+    too_deep = ValueError(
+        f"{origin}: an expression may be nested at most {MAX_DEPTH} deep. Split it into several features."
+    )
     recursion_limit = sys.getrecursionlimit()
     sys.setrecursionlimit(recursion_limit + 30 * MAX_DEPTH)  # the parser takes some twenty frames for each level
     try:
@@ -70,7 +72,7 @@ def _parse(text: str, origin: str) -> exp.Expr:
         if "recursion" in str(error):
             raise too_deep from None
         near = getattr(error, "errors", [{}])[0].get("highlight")
-        reason = f'it goes wrong near "{near}"' if near else str(error).splitlines()[0].split(". Line")[0]
+        reason = f'syntax error near "{near}"' if near else str(error).splitlines()[0].split(". Line")[0]
         raise ValueError(f'{origin}: "{text}" is not a Spark SQL expression: {reason}.') from None
     finally:
         sys.setrecursionlimit(recursion_limit)

@@ -117,7 +117,7 @@ def require_one_spelling(
         column = name.removesuffix(" (key)")
         raise RecmillError(
             f"{chunk.origin}, {chunk.describe_row(row)}: column {column} has {excerpt(text)}, {problem}. "
-            f"To read such ids alike, add {setting_name} to source.normalize_ids. To keep each as it is spelt, add "
+            f"To read them as the same id, add {setting_name} to source.normalize_ids. To keep them distinct, add "
             f"{setting_name} to source.exact_ids."
         )
 

@@ -109,7 +109,7 @@ class CsvFormat(InputFormat):
             scan = self._scan(text, is_last)
             if (stray_line := self._line_of_stray_quote(text, scan)) is not None:
                 raise RecmillError(
-                    f"{self.location}, {describe_line(first_line + stray_line)}: a quoted value takes in lines that "
+                    f"{self.location}, {describe_line(first_line + stray_line)}: a quoted value spans lines that "
                     'each look like a row. If quotes are plain characters here, set `quote: ""`; if not, set '
                     "`multiline: true`."
                 )
@@ -174,7 +174,7 @@ class CsvFormat(InputFormat):
                 raise RecmillError(f"{self.location}, {describe_line(line)} is {NOT_UTF8}")
             raise RecmillError(
                 f"{self.location}, {describe_line(line)}: {problem}: {excerpt(text)}. "
-                f"Mend the line, or check delimiter (now {excerpt(self._dialect.delimiter)}) and columns."
+                f"Correct the line, or check delimiter (read as {excerpt(self._dialect.delimiter)}) and columns."
             )
         if malformed:
             lines = np.delete(lines, [row.number - 1 for row in invalid_rows])

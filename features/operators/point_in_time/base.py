@@ -62,7 +62,7 @@ class PointInTimeFeature(Feature):
     @model_validator(mode="after")
     def _check_point_in_time_options(self) -> Self:
         if self.sequence:
-            raise ValueError("sequence does not apply to a point-in-time feature. A history is one already.")
+            raise ValueError("sequence does not apply to a point-in-time feature. A history is already a sequence.")
         if self.where:
             parse_for_arrow(self.where, "where")
         return self

@@ -45,7 +45,7 @@ class HistoryFeature(PointInTimeFeature):
             return super().expand(name, entry, declared_names)
         fields = {field_feature_name(name, input_name): entry | {"input": input_name} for input_name in inputs}
         if taken := [field for field in fields if field in declared_names]:
-            raise ValueError(f"{name} makes a feature {taken[0]}, and there is one already.")
+            raise ValueError(f"{name} makes a feature {taken[0]}, but that name is taken. Rename one of them.")
         return fields
 
     @property

@@ -111,7 +111,7 @@ class TimelineFeature(HistoryFeature):
         timeline = Timeline(name, [field_feature_name(name, input_name) for input_name in inputs])
         for feature_name in timeline.features:
             if feature_name in declared_names or timeline.features.count(feature_name) > 1:
-                raise ValueError(f"{name} makes a feature {feature_name}, and there is one already.")
+                raise ValueError(f"{name} makes a feature {feature_name}, but that name is taken. Rename one of them.")
         shared = {key: entry[key] for key in _ENTRY_OPTIONS if key in entry and key != "input"} | {"timeline": name}
         entries = {timeline.time_feature: shared | {key: entry[key] for key in _TIME_OPTIONS if key in entry}}
         for feature_name, input_name in zip(timeline.fields, inputs, strict=True):

@@ -35,7 +35,7 @@ class ExprFeature(Feature):
     @model_validator(mode="after")
     def _check_reads_a_column(self) -> Self:
         if not self.inputs:
-            raise ValueError("expr names no column.")
+            raise ValueError("expr must read at least one column or feature.")
         return self
 
     @cached_property

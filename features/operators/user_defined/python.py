@@ -67,7 +67,7 @@ class PythonFeature(Feature):
         try:
             self._new_operator()
         except Exception as error:
-            raise ValueError(f"cannot make {self.operator}: {type(error).__name__}: {error}") from None
+            raise ValueError(f"cannot construct {self.operator}: {type(error).__name__}: {error}") from None
         return self
 
     @property

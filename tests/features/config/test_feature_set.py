@@ -27,13 +27,13 @@ def test_a_name_means_a_feature_unless_that_reads_the_column_of_its_name():
 @pytest.mark.parametrize(
     ("features", "message"),
     [
-        ({"a": {"type": "expr", "expr": "b"}, "b": {"type": "expr", "expr": "a"}}, "in a circle"),
+        ({"a": {"type": "expr", "expr": "b"}, "b": {"type": "expr", "expr": "a"}}, "in a cycle"),
         ({"a": ID | {"input": "feature:bb"}, "b": ID}, 'no feature "bb". Did you mean "b"'),
         ({"a": ID, "b": {"type": "id", "num_buckets": 9, "embedding_name": "a"}}, "shares a table with a"),
         ({"a": {"type": "expr", "expr": "md5(a)"}}, r"MD5\(a\).* not in the part of Spark SQL"),
         ({"a": {"type": "expr", "expr": "(" * 100 + "a" + ")" * 100}}, "nested at most 100"),
         ({"a": {"type": "expr", "expr": "(" * 5000 + "a" + ")" * 5000}}, "nested at most 100"),
-        ({"a": {"type": "raw", "quantiles": 4}}, "to be fitted"),
+        ({"a": {"type": "raw", "quantiles": 4}}, "must be fitted"),
         ({"f": {"type": "count", "by": "a"}}, "earlier events"),
         ({"f": {"type": "count", "by": "a"}, "g": {"type": "sum", "input": "f", "by": "a"}}, "cannot read another"),
         ({"a": {"type": "id", "vocab_file": "absent.txt"}}, "cannot read absent.txt"),
@@ -46,8 +46,8 @@ def test_a_name_means_a_feature_unless_that_reads_the_column_of_its_name():
             "give exactly one of",
         ),
         ({"long": ID | {"separator": "|"}}, "more than 100,000 values"),
-        ({"unclear": {"type": "raw"}}, r'"1,234", row 1\). Say which is the decimal mark'),
-        ({"mixed": {"type": "raw"}}, r'"1.234", row 2\). Say which is the decimal mark'),
+        ({"unclear": {"type": "raw"}}, r'"1,234", row 1\). Set the decimal separator'),
+        ({"mixed": {"type": "raw"}}, r'"1.234", row 2\). Set the decimal separator'),
     ],
 )
 def test_a_mistake_in_the_features_or_their_rows_is_named(features, message):

@@ -49,11 +49,11 @@ def test_the_catalogue_keeps_only_selected_features(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("name: production", "needs a `name` of its own"),
-        ("name: trial\nlabels: {buy: buy}", "`labels` is that pipeline's"),
-        ("name: trial\nretention: {days: 3}", "is for production to say"),
+        ("name: production", "set a `name` that differs from production"),
+        ("name: trial\nlabels: {buy: buy}", "`labels` comes from the other pipeline"),
+        ("name: trial\nretention: {days: 3}", "set days and map_days in production"),
         ("name: trial\nfeatures: {user: {type: id}}", "is a list of names"),
-        ("name: trial\nfeatures: [band]", 'stores no "band". It is a stub'),
+        ("name: trial\nfeatures: [band]", 'stores no "band". It has stub_type'),
         ("name: trial\nfeatures: [usr]", 'Did you mean "user"'),
     ],
 )

@@ -25,7 +25,7 @@ from tests.support.project import Project
         ("source.timezone=Mars/Olympus", "not a time zone"),
         ("features.user.hash_bucket_size=5", "exactly one of"),
         ("features.user.zch.buckets=64", "no room"),
-        ("features.x={type: raw, boundaries: [2, 1]}", "must rise"),
+        ("features.x={type: raw, boundaries: [2, 1]}", "must be in increasing order"),
         ("features.x={type: combo, input: a, hash_bucket_size: 4}", "takes 2 to 16"),
         ("features.Click={type: raw}", "already the name"),
         ("features.dt={type: raw}", "day of a partition"),

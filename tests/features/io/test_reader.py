@@ -77,7 +77,7 @@ def test_splits_give_every_row_once(write, monkeypatch, form, split_bytes):
         (CLEAN_CSV + "\n9,a\n", {}, "line 5: 2 values where there are 3 columns"),
         (CLEAN_CSV.replace("é", "咖啡").encode("gbk"), {}, "line 2: column item is not UTF-8.*encoding"),
         (CLEAN_CSV + '9,a,"open\n10,b,c\n', {}, "line 4: a quote is opened"),
-        (CLEAN_CSV + ',,\n9,"a,1\n10,b,0\n11,tv 55",0\n', {}, "line 5: a quoted value takes in lines"),
+        (CLEAN_CSV + ',,\n9,"a,1\n10,b,0\n11,tv 55",0\n', {}, "line 5: a quoted value spans lines"),
         (CLEAN_CSV.replace("note", "user"), {}, '2 columns named "user"'),
         (CLEAN_CSV.replace("item", "itme"), {}, 'no column "item".*Did you mean "itme"'),
         (CLEAN_CSV, {"format": "parquet"}, "not a parquet file: it looks like csv"),

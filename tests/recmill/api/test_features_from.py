@@ -54,11 +54,11 @@ def test_a_history_works_without_the_feature_whose_table_it_shares(shop):
     [
         ({"features": ["usr"]}, 'stores no "usr". Did you mean "user"'),
         ({"features": {"user": {"type": "id"}}}, "a list of names"),
-        ({"labels": {"a": "b"}}, "`labels` is that pipeline's"),
-        ({"name": "test"}, "a `name` of its own"),
-        ({"retention": {"days": 1}}, "for test to say"),
+        ({"labels": {"a": "b"}}, "`labels` comes from the other pipeline"),
+        ({"name": "test"}, "a `name` that differs from test"),
+        ({"retention": {"days": 1}}, "set days and map_days in test"),
         ({"features_from": "../store"}, "name the pipeline file"),
-        ({"features_from": "trial.yaml"}, "builds no features either"),
+        ({"features_from": "trial.yaml"}, "uses features_from too"),
     ],
 )
 def test_an_experiment_cannot_redefine_the_upstream_store(shop, sections, problem):

@@ -81,7 +81,7 @@ def test_a_history_alone_gives_an_unknown_user_items_of_the_right_shelf(tastes, 
     ("override", "message"),
     [
         ("retrieval=null", "needs to know the two sides"),
-        ("catalogue.item=shelf", "must be one id a row"),
+        ("catalogue.item=shelf", "must have one id in each row"),
         ("catalogue.features=[shelve]", 'Did you mean "shelf"'),
         ("retrieval.user=hour", "must be one id a row"),
         ("retrieval.features=[views]", "both depend on column item"),

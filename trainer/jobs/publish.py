@@ -230,9 +230,10 @@ class Publisher:
         row_count = self._rows_trained_in_run(fitted)
         days = describe_days(self.run.training_days)
         summary = f"This {self.pipeline.model.name} model of {', '.join(self.pipeline.tasks.outputs)}"
-        summary += f" learnt {plural(row_count, 'row')} of {days}" if row_count and days else " learnt nothing new"
+        trained_rows = f"{plural(row_count, 'row')} of {days}" if row_count and days else "no new rows"
+        summary += f" was trained on {trained_rows}"
         if self.plan.holdout:
-            summary += f", and was scored on {describe_days([segment.day for segment in self.plan.holdout])}"
+            summary += f", and evaluated on {describe_days([segment.day for segment in self.plan.holdout])}"
         return f"{summary}. It is checkpoint {fitted.checkpoint.number}, at step {fitted.checkpoint.steps:,}."
 
 

@@ -58,7 +58,7 @@ class RowChooser:
         if division.train:
             last_started_day = max(self.started_days, default=date.min)
             if newly_skipped := [day for day in bad.skipped if last_started_day < day < division.train[-1].day]:
-                say(f"Passing over {describe_days(newly_skipped)}, which is set aside.")
+                say(f"Skipping {describe_days(newly_skipped)}, which is excluded or listed in source.gaps.")
 
         blocking = {segment.day: bad.blocking[segment.day] for segment in division.train if segment.day in bad.blocking}
         if not blocking:
@@ -101,13 +101,13 @@ class RowChooser:
         }
         if unreadable_days:
             names = describe_days(list(unreadable_days))
-            warn(f"{names} has expired or was built otherwise, so its outcomes will not be learnt.")
+            warn(f"{names} has expired or was built with other settings, so its late labels will not be trained on.")
         skipped_days_inside_windows = {
             day for day in bad.skipped for opened, closed in windows if opened < day < closed
         }
         if skipped_days_inside_windows:
             names = describe_days(list(skipped_days_inside_windows))
-            warn(f"{names} is set aside, but its outcomes are in the labels of the days before it.")
+            warn(f"{names} is skipped, but its outcomes still count in the labels of the days before it.")
         for segment in (*train, *holdout):
             self._require_labels_filled(segment)
         return TrainAndHoldout(train, holdout)

@@ -116,12 +116,12 @@ def _before_bad_days(ancestry: list[Checkpoint], verdicts: VerdictLog, may_resta
 
     if not ancestry or not (days := bad_days(ancestry[0])):
         return ancestry
-    problem = f"Checkpoint {ancestry[0].number} has learnt from {describe_days(days)}, which is broken or excluded"
+    problem = f"Checkpoint {ancestry[0].number} was trained on {describe_days(days)}, which is broken or excluded"
     if not (clean := [checkpoint for checkpoint in ancestry if not bad_days(checkpoint)]):
         if may_restart:  # the gate still judges what comes of it
-            warn(f"{problem}, and none from before is left. So a new model begins.")
+            warn(f"{problem}, and no earlier checkpoint is left. Training a new model.")
             return []
-        raise RecmillError(f"{problem}, and none from before is left. Add --restart, or accept the day.")
+        raise RecmillError(f"{problem}, and no earlier checkpoint is left. Add --restart, or accept the day.")
     say(f"{problem}. Going back to checkpoint {clean[0].number}.")
     return clean
 
@@ -165,22 +165,25 @@ def _checkpoint_to_continue(
         if not unresumable_days(checkpoint) and not without_trained_rows(expired, checkpoint.trained)
     ]
     chosen = min(usable, key=lambda checkpoint: len(days_to_relearn(checkpoint)), default=None)
-    problem = f"the model learnt from other rows of {describe_days(changed)} than the store now has"
+    problem = f"the stored rows of {describe_days(changed)} have changed since the model was trained on them"
     if not chosen or days_to_relearn(chosen):
         may_restart = rewind or days_to_relearn(newest)
         if may_restart and not (expired or newest.fine_tuned or newest.inherited):
-            say(f"No checkpoint is from before {changed[0]}, which has changed, so the model is trained anew.")
+            say(f"No checkpoint is from before {changed[0]}, which has changed, so the model is trained from scratch.")
             return None
         if rewind or not chosen:
             raise RecmillError(
-                f"Cannot {'rewind' if rewind else 'go on'}: {problem}. No checkpoint from before that is left with "
-                "the days since, so only --restart or --init-from can learn them."
+                f"Cannot {'rewind' if rewind else 'go on'}: {problem}. No earlier checkpoint has all its later days "
+                "still in the store, so use --restart or --init-from."
             )
     if chosen is not newest:
-        say(f"Going back to checkpoint {chosen.number}, as {describe_days(changed)} has changed since it was learnt.")
+        say(f"Going back to checkpoint {chosen.number}, as {describe_days(changed)} has changed since training.")
     if stale := _rebuilt_days(chosen, manifests):
-        fix = "Only --restart or --init-from can" if days_to_relearn(chosen) else "--rewind goes back to"
-        warn(f"the model learnt from other rows of {describe_days(stale)} than the store now has. {fix} learn them.")
+        fix = "--restart or --init-from" if days_to_relearn(chosen) else "--rewind"
+        warn(
+            f"the stored rows of {describe_days(stale)} have changed since the model was trained on them. "
+            f"To train on the new rows, add {fix}."
+        )
     return chosen
 
 

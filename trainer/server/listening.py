@@ -57,7 +57,7 @@ def serve(
         say(f"  POST {url}/{route} needs {', '.join(columns)}. See {url}/docs")
         reloader.start()
         if ranker:
-            say(f"  {ranker.current.uri} orders its best {candidates}.")
+            say(f"  {ranker.current.uri} reranks its top {candidates} items.")
             ranker.start()
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
@@ -70,7 +70,7 @@ def _load_ranker(uri: str, tracking_uri: str | None, limits: ServeSpec, retrieve
     try:
         items = as_recommender(retriever).items
     except NotARetrievalModel as error:
-        raise RecmillError(f"--ranker orders what a model retrieves. {error}") from None
+        raise RecmillError(f"--ranker reranks the items that a retrieval model finds. {error}") from None
     ranker = ModelReloader(uri, tracking_uri, None, limits.poll_seconds, limits.deltas)
     Reranker(ranker.current.scorer, items, None)  # raises if the ranker cannot order these items
     return ranker

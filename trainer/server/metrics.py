@@ -42,15 +42,17 @@ class ServerMetrics(Collector):
             learnt_until = delta.record.event_time.timestamp()
             yield GaugeMetricFamily("recmill_model_delta", "The number of the last delta applied.", delta.file.number)
             yield GaugeMetricFamily(
-                "recmill_model_learnt_until_seconds", "The event time that it has reached.", learnt_until
+                "recmill_model_learnt_until_seconds", "The event time that the last delta reached.", learnt_until
             )
         id_counts = served.scorer.id_counts
-        help_text = "Of each ZCH feature, since this version was loaded."
+        help_text = "Ids of each ZCH feature, counted since this version was loaded."
         for name, counts in (("recmill_ids", id_counts.total), ("recmill_unknown_ids", id_counts.unknown)):
             family = CounterMetricFamily(name, help_text, labels=["feature"])
             for feature, count in counts.items():
                 family.add_metric([feature], count)
             yield family
-        yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(self._problem()))
-        yield CounterMetricFamily("recmill_model_failures", "Failed attempts to follow or load one.", failures)
-        yield GaugeMetricFamily("recmill_requests_under_way", "Waiting or being scored.", self._under_way())
+        yield GaugeMetricFamily(
+            "recmill_model_behind", "1 while a newer model cannot be loaded.", bool(self._problem())
+        )
+        yield CounterMetricFamily("recmill_model_failures", "Failed attempts to find or load a newer model.", failures)
+        yield GaugeMetricFamily("recmill_requests_under_way", "Requests waiting or being scored.", self._under_way())

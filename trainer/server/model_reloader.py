@@ -205,4 +205,6 @@ def _with_deltas(scorer: Scorer, files: list[DeltaFile]) -> Scorer:
 def _missing_delta_problem(plan: CatchUpPlan, uri: str) -> str | None:
     if plan.missing is None:
         return None
-    return f"delta {plan.missing} of {uri} is missing. Later ones wait until the stream has published a whole one."
+    return (
+        f"delta {plan.missing} of {uri} is missing. Later ones wait until the stream has published a cumulative delta."
+    )

@@ -128,6 +128,6 @@ def _missing_field_error(
 ) -> RequestError:
     unknown_keys = [key for key in (*request.rows[row], *request.context) if key not in known_columns][:100]
     similar = difflib.get_close_matches(missing.name, unknown_keys, 1)
-    fix = f"Is {excerpt(similar[0])} a slip for it?" if similar else missing.fix or SEND_NULL
+    fix = f"Is {excerpt(similar[0])} a misspelling of it?" if similar else missing.fix or SEND_NULL
     detail = f'{request.rows_key}[{row}] has no "{missing.name}", which {missing.needed_by} needs. {fix}'
     return RequestError(422, detail, row, missing.name)

@@ -26,7 +26,7 @@ class CandidatesRequest(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    context: dict[str, Any] = Field({}, description="Fields that hold for every candidate that does not have its own.")
+    context: dict[str, Any] = Field({}, description="Fields that apply to every candidate that lacks them.")
     candidates: list[dict[str, Any]]
 
 

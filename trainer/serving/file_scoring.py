@@ -93,7 +93,7 @@ def _copy_with_columns(
         raise RecmillError(f"--output {output} is a folder. Name a file, such as {output / 'scores.parquet'}.")
     suggested_format = format_by_suffix(output.name.lower())
     if suggested_format and suggested_format.is_text:
-        raise RecmillError(f"--output {output}: scores are written as parquet. Name it so, such as scores.parquet.")
+        raise RecmillError(f"--output {output}: scores are written as parquet. Give a name such as scores.parquet.")
 
     if scorer.warning:
         warn(scorer.warning)

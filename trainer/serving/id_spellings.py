@@ -27,7 +27,7 @@ def require_spelt_as_trained(scorer: Scorer, rows: pa.Table) -> None:
                 f"Unicode's NFC. Or add {name} to source.normalize_ids, and export the model again."
             )
             misspelt = to_mask(pc.not_equal(normalized, ids))
-            column.refuse_rows(misspelt, "are spelt otherwise than the ids that the model knows", fix)
+            column.refuse_rows(misspelt, "are spelt differently from the ids that the model knows", fix)
 
 
 def _count_known(scorer: Scorer, column: str, ids: pa.Array) -> int:

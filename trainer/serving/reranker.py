@@ -42,7 +42,7 @@ class Reranker:
         ]
         if unavailable := [name for name in item_state_features if name in inputs.event_refreshed]:
             raise RecmillError(
-                f"The ranker's {', '.join(unavailable)} cannot be had for retrieved items: with `refresh: event`, a "
+                f"The ranker's {', '.join(unavailable)} is not available for retrieved items: with `refresh: event`, a "
                 "request would have to bring each item's value. Train the ranker with `refresh: daily` there, or "
                 "retrieve without it and send it the candidates yourself."
             )

@@ -48,7 +48,7 @@ def find_daily_model(pipeline: Pipeline) -> DailyModel:
     newest = registry.newest()
     version = registry.champion() or newest
     if not version:
-        raise RecmillError(f"{name} has no daily model for the stream to go on from. Run recmill run first.")
+        raise RecmillError(f"{name} has no daily model for the stream to start from. Run recmill run first.")
     checkpoints = CheckpointRecords.of(store, name).read_all()
     checkpoint = next((record for record in checkpoints if record.folder == version.tags.get("checkpoint")), None)
     if not checkpoint:
@@ -63,7 +63,7 @@ def find_daily_model(pipeline: Pipeline) -> DailyModel:
     for table, spec in source.pipeline.data.zch_tables().items():
         if spec.layout != checkpoint.maps[table].layout:
             raise RecmillError(
-                f"The ZCH table {table} has another shape than in version {version.number}. Run recmill run first."
+                f"The ZCH table {table} has a different shape than in version {version.number}. Run recmill run first."
             )
     verdicts = VerdictLog.for_pipeline(store, pipeline.data)
     return DailyModel(

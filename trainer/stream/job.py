@@ -120,7 +120,8 @@ class _StreamJob:
             train_step = state.model.train_step
             if train_step.settings.has_no_rate(train_step.steps):
                 raise RecmillError(
-                    "The schedule has brought a rate down to 0, so events would teach nothing. Give it a `floor`."
+                    "The schedule has brought a learning rate down to 0, so training would change nothing. "
+                    "Give it a `floor`."
                 )
 
             if export and not checkpoint:
@@ -154,7 +155,9 @@ class _StreamJob:
         checkpoint = StreamCheckpoint(records, record)
         progress = checkpoint.progress
         if bad_days := list(daily.bad_days.intersection(progress.days)):
-            warn(f"the stream has learnt {describe_days(bad_days)}, which is broken or excluded. So it begins again.")
+            warn(
+                f"the stream has trained on {describe_days(bad_days)}, which is broken or excluded. So it begins again."
+            )
             return None
         if progress.forgotten != daily.suppression.number:
             say("Ids have been forgotten since the stream's checkpoint, so it begins again.")
@@ -228,5 +231,5 @@ class _StreamJob:
         summary = {name: self._counts[name] for name in COUNT_NAMES} | loop.summary()
         position = f"{plural(summary['lag'], 'message')} behind" if summary["lag"] else "caught up"
         events = plural(summary["trained_rows"], "event")
-        say(f"Stopped, {position}, after learning {events}. Checkpoint {summary['checkpoint']} is saved.")
+        say(f"Stopped, {position}, after training on {events}. Checkpoint {summary['checkpoint']} is saved.")
         return summary

@@ -89,5 +89,5 @@ def create_tables(file: Path) -> None:
             database.execute("COMMIT")
     except (OSError, sqlite3.Error) as error:
         raise RecmillError(
-            f"Cannot make MLflow's database {file}: {error}. Mend that, or name another place in tracking.uri."
+            f"Cannot make MLflow's database {file}: {error}. Fix that, or name another place in tracking.uri."
         ) from None

@@ -14,7 +14,7 @@ PROCESS_TAG, HEARTBEAT_TAG, ERROR_TAG = "recmill.process", "recmill.heartbeat", 
 HEARTBEAT_SECONDS = 60
 LEASE_SECONDS = 900
 """A run whose last heartbeat is older than this counts as dead."""
-DIED_MESSAGE = "Its process ended without a word, as under SIGKILL or for want of memory."
+DIED_MESSAGE = "Its process ended without reporting an error, as happens on SIGKILL or when memory runs out."
 
 
 def liveness_tags() -> dict[str, str]:

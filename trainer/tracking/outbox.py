@@ -51,7 +51,7 @@ class Outbox:
     def mark_unreachable(self) -> None:
         """Warns once, and pauses background tries for `RETRY_SECONDS`."""
         if not self.unreachable:
-            warn("MLflow does not answer. Training goes on, and its figures are kept until it does.")
+            warn("MLflow does not answer. Training goes on, and its metrics are buffered until it does.")
         self._retry_at = time.monotonic() + RETRY_SECONDS
         self.unreachable = True
 

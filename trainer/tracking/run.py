@@ -181,7 +181,7 @@ class TrackedRun:
             return str(self.client.create_experiment(self.name, location, tags))
         end_dead_runs(self.client, self.name)
         if self.registry.configured_artifacts and experiment.artifact_location != location:
-            warn(f"tracking.artifacts is not used: the experiment {self.name} keeps the place it began with.")
+            warn(f"tracking.artifacts is not used: the experiment {self.name} keeps its original location.")
         return str(experiment.experiment_id)
 
     def _send_heartbeat(self) -> None:

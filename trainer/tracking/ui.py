@@ -21,7 +21,7 @@ SERVER_SETTINGS = {
 def open_ui(uri: str, port: int) -> None:
     """Replaces this process by an MLflow server on loopback. If `uri` is a server already, it only prints that."""
     if uri.startswith(("http:", "https:", "databricks")):
-        say(f"This pipeline's MLflow is a server of its own. Open {uri}")
+        say(f"This pipeline uses an MLflow tracking server. Open {uri}")
         return
     if (database := sqlite_file(uri)) and is_missing_or_empty(database):
         raise RecmillError("There are no runs to show yet. Make one with recmill run.")

@@ -1,6 +1,7 @@
 """Training that is stopped or rewound ends as an unbroken job would."""
 
 import os
+import re
 import signal
 
 import numpy as np
@@ -97,7 +98,7 @@ def test_a_day_rebuilt_by_force_is_reported_and_a_rewind_learns_it_anew(shop, ca
     shop.write_events(DAY2, ts=np.full(99, DAY1_START + 86_400), user=range(99), item=["01"] * 99, price=np.ones(99))
     shop.fg(day=DAY2, rebuild=True)
     assert shop.train()["trained_rows"] == 0
-    assert f"other rows of {DAY2} than the store now has. --rewind goes back" in capsys.readouterr().err
+    assert re.search(f"rows of {DAY2} have changed since .* add --rewind", capsys.readouterr().err)
     assert shop.fit(rewind=True)["trained_rows"] == 99 + DAY_ROWS
     assert "Going back to checkpoint 1" in capsys.readouterr().err
     shop.fit("name=whole")
@@ -122,5 +123,5 @@ def test_a_job_that_would_lose_days_or_train_at_a_rate_of_zero_is_refused(shop):
     shop.gc("retention.days=1")
     shop.write_events(DAY4, ts=[DAY1_START + 3 * 86_400], user=[1], item=["01"], price=[1.0])
     shop.fg(day=DAY4)
-    with pytest.raises(RecmillError, match="Cannot rewind.*only --restart"):
+    with pytest.raises(RecmillError, match="Cannot rewind.*use --restart"):
         shop.fit(rewind=True)

@@ -127,7 +127,7 @@ def test_a_schedule_begins_anew_if_every_checkpoint_has_learnt_a_bad_day(shop):
     shop.fg(day=DAY3)
     shop.train()
     assert not check_quality(shop.load(), Days.parse(DAY3))["passed"]
-    with pytest.raises(RecmillError, match="none from before is left"):
+    with pytest.raises(RecmillError, match="no earlier checkpoint is left"):
         shop.train(f"source.gaps={DAY3}")
     assert run_day(shop, DAY4, f"source.gaps={DAY3}")["promoted"] and champion_days(shop) == [DAY1, DAY2]
 

@@ -61,7 +61,7 @@ def test_a_resumed_runs_report_counts_the_rows_of_the_whole_run(shop, monkeypatc
     with connected(shop.load().tracking_uri) as client:
         run = client.get_run(result["run_id"])
     (page,) = shop.folder.glob("mlartifacts/test/*/artifacts/report.html")
-    assert f"learnt {3 * DAY_ROWS:,} rows of {DAY1}, {DAY2}, {DAY3}" in page.read_text()
+    assert f"trained on {3 * DAY_ROWS:,} rows of {DAY1}, {DAY2}, {DAY3}" in page.read_text()
     assert run.data.metrics["trained_rows"] == 3 * DAY_ROWS
     assert result["trained_rows"] == DAY_ROWS - 64  # only the rows of the last command
     assert len(json.loads(page.with_name("partitions.json").read_text())["training"]) == 3

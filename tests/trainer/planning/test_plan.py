@@ -65,7 +65,7 @@ def test_late_rows_do_not_restart_a_fine_tuned_model(shop, capsys):
     add_late_rows(shop, DAY2)
     shop.fg()
     assert shop.fit()["trained_rows"] == 0 and len(checkpoint_records(shop)) == 1
-    assert "Only --restart or --init-from can learn them" in capsys.readouterr().err
+    assert "To train on the new rows, add --restart or --init-from" in capsys.readouterr().err
 
 
 def test_a_stray_day_far_in_the_future_is_not_the_holdout(shop):

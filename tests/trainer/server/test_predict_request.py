@@ -173,7 +173,7 @@ def test_a_bad_value_is_refused_by_row_and_field(score_body, fourth_day_rows, fi
 
 def test_a_row_without_a_needed_field_is_refused_whatever_the_others_have(score_body, fourth_day_rows):
     misspelt_row = {"itme" if name == "item" else name: value for name, value in fourth_day_rows[2].items()}
-    with pytest.raises(RequestError, match=r'rows\[2\] has no "item".*Is "itme" a slip') as raised:
+    with pytest.raises(RequestError, match=r'rows\[2\] has no "item".*Is "itme" a misspelling') as raised:
         score_body({"rows": [*fourth_day_rows[:2], misspelt_row, fourth_day_rows[3]]})
     assert raised.value.content | {"detail": ""} == {"detail": "", "row": 2, "field": "item"}
 

@@ -66,10 +66,10 @@ def test_a_rollback_drops_the_deltas_and_the_stream_skips_the_excluded_day(strea
     [
         ("stream=null", "has no `stream:`"),
         ("name=other", "no daily model"),
-        ("labels.click=clicked and hash(item) > 0", 'only Spark can work out "HASH\\(item\\)"'),
+        ("labels.click=clicked and hash(item) > 0", 'only Spark can compute "HASH\\(item\\)"'),
         ("features.price.normalizer=zscore", "pipeline has changed"),
         ("model.embedding_dim=8", "pipeline has changed"),
-        ("features.user.zch.size=128", "another shape"),
+        ("features.user.zch.size=128", "a different shape"),
         ("stream.folder=store/live", "must not write"),
         ("stream.options.sasl.password=${NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE, which is not set"),
     ],

@@ -86,7 +86,7 @@ class ServedTimeline:
         encoded = {}
         for name, field in zip(self.timeline.fields, fields, strict=True):
             problem = f"lists differ in length from {names[0]}"
-            refuse_rows(f"column {name}", field.lengths != times.lengths, problem, "Give one value an event.")
+            refuse_rows(f"column {name}", field.lengths != times.lengths, problem, "Give one value for each event.")
             encoded[name] = field.values
         event_times = times.values.to_numpy()
         goes_backwards = np.zeros(len(raw), bool)

@@ -142,7 +142,7 @@ class Delta:
                 or (keys is not None) != (name in export.features.zch_tables())
                 or (keys is not None and len(keys) != len(indices))
             ):
-                raise RecmillError(f"{file.name} is not of this model: it does not fit the table {name}.")
+                raise RecmillError(f"{file.name} belongs to another model: it does not fit the table {name}.")
             tables[name] = DeltaRows(indices, content, keys)
         dense = {name.removeprefix("dense/"): array for name, array in tensors.items() if name.startswith("dense/")}
         return cls(record, dense, tables)

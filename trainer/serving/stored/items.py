@@ -68,8 +68,8 @@ class NotARetrievalModel(RecmillError):
 def not_a_retrieval_model(export: Export) -> NotARetrievalModel:
     """The error for asking this ranking model for items."""
     return NotARetrievalModel(
-        f"This {export.model.name} model ranks the items that it is given, and has none of its own. That takes a "
-        "retrieval model: dssm, dat, mind or tdm."
+        f"This {export.model.name} model ranks the items that it is given, and has no catalogue to recommend from. "
+        "That needs a retrieval model: dssm, dat, mind or tdm."
     )
 
 

@@ -65,7 +65,7 @@ def load_dense(export: Export, module: DenseModel, device: torch.device) -> tupl
             this_target = f"a machine where it does not load ({str(error).strip().splitlines()[0]})"
     return (
         plain_module,
-        f"the dense program is for {program.made_for}, and this is {this_target}. The plain module runs instead.",
+        f"the compiled model is for {program.made_for}, and this is {this_target}. The plain module runs instead.",
     )
 
 

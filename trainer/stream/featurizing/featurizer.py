@@ -40,8 +40,8 @@ def require_plain_sql(pipeline: Pipeline) -> None:
     for expression in filter(None, (where, *labels.values())):
         if part := first_unsupported_part(expression):
             raise RecmillError(
-                f'{expression.origin}: only Spark can work out "{part}", and the stream runs without it. '
-                "docs/reference/expressions.md lists the part of Spark SQL that it knows."
+                f'{expression.origin}: only Spark can compute "{part}", and the stream runs without it. '
+                "docs/reference/expressions.md lists the subset of Spark SQL that it supports."
             )
 
 
@@ -160,7 +160,7 @@ class StreamFeaturizer:
             if name:
                 weights = numbers(rows, name)
                 is_valid = (weights >= 0) & (weights < MAX_WEIGHT)
-                refuse_rows(f"column {name}", is_used & ~is_valid, "values are no weights")
+                refuse_rows(f"column {name}", is_used & ~is_valid, "values are not valid sample weights")
         for name in filter(None, [self._metric_columns.group, *(task.loss.session for task in self._tasks)]):
             group_keys(rows, name)
         if self._metric_columns.target:

@@ -56,7 +56,7 @@ class SideTableCache:
             self.tables_for(date.max)
         except RecmillError as error:
             self._files = previous_files
-            warn(f"the side tables stay as they were: {error}")
+            warn(f"cannot reload the side tables, so the old ones stay in use: {error}")
 
     def _list_files(self) -> dict[int, list[InputFile]]:
         joins = {index: join for index, join in self.joins.items() if not join.read_by_spark}

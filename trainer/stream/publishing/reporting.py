@@ -58,9 +58,9 @@ class StreamReporter:
     def _progress_line(
         self, new_counts: Mapping[str, int], verdict: DeltaVerdict, lag: int, delta_number: int | None
     ) -> str:
-        parts = [f"learnt {plural(new_counts['trained_rows'], 'event')}"]
+        parts = [f"trained on {plural(new_counts['trained_rows'], 'event')}"]
         if new_counts["passed_over"]:
-            parts.append(f"passed over {new_counts['passed_over']:,}")
+            parts.append(f"skipped {new_counts['passed_over']:,}")
         if new_counts["late"]:
             parts.append(f"{new_counts['late']:,} too late for point-in-time values")
         if lag:

@@ -97,7 +97,9 @@ class TopicConsumer:
             hint = did_you_mean(self.topic, [name for name, topic in topics.items() if topic.partitions], "topics")
             raise RecmillError(f'stream.topic: Kafka at {self.brokers} has no topic "{self.topic}". {hint}')
         if not metadata.partitions:
-            raise RecmillError(f"stream.topic: Kafka does not give {self.topic}: {self._redacted(metadata.error)}")
+            raise RecmillError(
+                f"stream.topic: Kafka refuses to describe {self.topic}: {self._redacted(metadata.error)}"
+            )
         return sorted(metadata.partitions)
 
     def retained_offsets(self, partition: int) -> range:

@@ -78,7 +78,7 @@ def checked_offsets(consumer: TopicConsumer, known_offsets: Mapping[int, int]) -
     topic, partitions = consumer.topic, consumer.partitions()
     offsets = dict.fromkeys(partitions, 0) | dict(known_offsets)
     if missing := offsets.keys() - partitions:
-        raise RecmillError(f"{topic} has no partition {min(missing)}. If it was made anew, add --restart.")
+        raise RecmillError(f"{topic} has no partition {min(missing)}. If it was recreated, add --restart.")
     for partition, offset in offsets.items():
         retained = consumer.retained_offsets(partition)
         if offset < retained.start:
@@ -89,6 +89,6 @@ def checked_offsets(consumer: TopicConsumer, known_offsets: Mapping[int, int]) -
         if offset > retained.stop:
             raise RecmillError(
                 f"Partition {partition} of {topic} ends at offset {retained.stop:,}, before {offset:,}. If the topic "
-                "was made anew, add --restart."
+                "was recreated, add --restart."
             )
     return offsets

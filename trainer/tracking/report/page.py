@@ -82,7 +82,9 @@ def _figures(content: ReportContent) -> dict[str, Figure]:
         metric = main_task.main_metric if main_task.k else "auc"
         figures["learning"] = plots.learning_curves(content.losses, content.result["days"], metric)
     if importance := content.importance:
-        figures["importance"] = plots.feature_bars(importance, "Permutation importance", "AUC lost when it is shuffled")
+        figures["importance"] = plots.feature_bars(
+            importance, "Permutation importance", "AUC lost when the feature is shuffled"
+        )
     if keep_chances := content.result.get("selection"):
         figures["selection"] = plots.feature_bars(keep_chances, "Variational dropout", "chance of being kept")
     if content.newest_zch_statistics:
@@ -116,7 +118,7 @@ def _page(content: ReportContent, images: Mapping[str, str]) -> str:
     sections = {
         "Holdout": holdout,
         "Training": [images.get("learning"), images.get("importance"), images.get("selection")],
-        "Tables": [images.get("zch_churn"), _embedding_table(content)],
+        "Embedding tables": [images.get("zch_churn"), _embedding_table(content)],
     }
     body = "".join(f"<h2>{title}</h2>{''.join(filter(None, parts))}" for title, parts in sections.items() if any(parts))
     head = f'<!doctype html><meta charset="utf-8"><title>{escape(content.title)}</title><style>{STYLE}</style>'
@@ -137,7 +139,7 @@ def _embedding_table(content: ReportContent) -> str:
     for name, table in content.sharding.items():
         zch = map(content.newest_zch_statistics.get(name, {}).get, ("size", "occupancy", "unknown_share"))
         rows.append([name, table["sharding"], size_text(sum(table["bytes"])), *zch])
-    return _html_table(["table", "sharding", "memory", "ZCH rows", "occupancy", "unknown share"], rows)
+    return _html_table(["table", "sharding", "memory", "ZCH rows", "occupancy", "share of unknown ids"], rows)
 
 
 def _task_table(content: ReportContent) -> str:
@@ -148,7 +150,7 @@ def _task_table(content: ReportContent) -> str:
     }
     names = dict.fromkeys(name for values in by_task.values() for name in values if values[name] is not None)
     table = _html_table(["task", *names], ([task, *map(values.get, names)] for task, values in by_task.items()))
-    return f"<p>{plural(content.result['eval_rows'], 'row')}. The plots are of {escape(tasks.main.name)}.</p>{table}"
+    return f"<p>{plural(content.result['eval_rows'], 'row')}. The plots are for {escape(tasks.main.name)}.</p>{table}"
 
 
 def _retrieval_table(result: Mapping[str, Any]) -> str:

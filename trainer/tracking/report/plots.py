@@ -70,7 +70,7 @@ def learning_curves(losses: Sequence[tuple[int, float]], days: Sequence[Mapping[
     points = [(date.fromisoformat(day["day"]), day[metric]) for day in days if metric in day]
     titles = ["Training loss"]
     if points:
-        titles.append(f"{'AUC' if metric == 'auc' else metric} on each day, before learning it")
+        titles.append(f"{'AUC' if metric == 'auc' else metric} on each day, before training")
     figure, panels = _figure(*titles)
     panels[0].plot(*zip(*losses, strict=True), linewidth=1)
     panels[0].set(xlabel="step")
@@ -82,7 +82,9 @@ def learning_curves(losses: Sequence[tuple[int, float]], days: Sequence[Mapping[
 
 def zch_churn(statistics: Mapping[date, Mapping[str, Mapping[str, Any]]]) -> Figure:
     """Plots, from statistics by day and table, the ZCH tables with the most evictions."""
-    figure, panels = _figure("Rows occupied", "Rows admitted (solid) and evicted (dashed)", "Ids without a row")
+    figure, panels = _figure(
+        "Share of ZCH rows occupied", "Rows admitted (solid) and evicted (dashed)", "Share of ids without a row"
+    )
     occupancy_panel, churn_panel, unknown_panel = panels
     tables = {
         table: [(day, stats[table]) for day, stats in statistics.items() if table in stats]

@@ -120,7 +120,7 @@ def test_the_server_asks_for_event_features(per_event):
 
 
 def test_a_ranker_with_an_items_event_feature_cannot_order_retrieved_items(per_event):
-    with pytest.raises(RecmillError, match="ranker's views cannot be had for retrieved items"):
+    with pytest.raises(RecmillError, match="ranker's views is not available for retrieved items"):
         Reranker(per_event[2], ExportedItems(pa.table({"item": ["1", "2"]})), None)
 
 

@@ -83,6 +83,7 @@ nav:
           - how-to/use-mlflow.md
       - Serving:
           - how-to/serve-a-model.md
+          - how-to/shard-for-serving.md
           - how-to/score-in-batch.md
       - Production:
           - how-to/airflow.md

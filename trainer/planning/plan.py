@@ -78,8 +78,8 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Qu
         warn("the model that this one started from has trained on rows of the holdout, so those are left out of it.")
     if previous and division.train and settings.has_no_rate(previous.steps):
         raise RecmillError(
-            f"After {previous.steps:,} steps the schedule has brought a rate down to 0, so new rows would teach "
-            "nothing. Give it a `floor`, `restarts: true` or more `steps`."
+            f"After {previous.steps:,} steps the schedule has brought a learning rate down to 0, so training would "
+            "change nothing. Give it a `floor`, `restarts: true` or more `steps`."
         )
     phases = [*unfinished, *plan_phases(division.train, manifests, pipeline, mixes_outcomes)]
     if not phases and not previous:
@@ -118,7 +118,7 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Qu
 def _resume_phase(phase: TrainingPhase, pipeline: Pipeline, mixes_outcomes: bool) -> TrainingPhase:
     """Returns an unfinished phase with the current `train.epochs`. An epoch that has begun is always finished."""
     if replace(read_order(pipeline, mixes_outcomes), shards=phase.order.shards) != phase.order:
-        say("The rows that were under way keep the seed, shuffle and negative_rate that they began with.")
+        say("The interrupted pass keeps the seed, shuffle and negative_rate that it began with.")
     return replace(phase, epochs=max(pipeline.train.epochs, phase.epoch + bool(phase.position)))
 
 
@@ -130,8 +130,8 @@ def _features_left_out(pipeline: Pipeline, previous: Checkpoint | None, training
     names = previous.added_features(pipeline.data) if previous else pipeline.data.absent_on(training_days[-1])
     if names:
         warn(
-            f"this model is without {', '.join(names)}. Once the store has that for days before the holdout, "
-            f"--init-from {pipeline.data.name} takes it up, and so does --restart."
+            f"this model does not use {', '.join(names)}. To use that, wait until it is stored for a day before "
+            f"the holdout, and then add --init-from {pipeline.data.name} or --restart."
         )
     return names
 
@@ -167,20 +167,20 @@ def _check_continuation(previous: Checkpoint, pipeline: Pipeline, phases: list[T
     if refitted := previous.refitted_tables(pipeline.data):
         if not phases:
             raise RecmillError("The refit has reset tables, and there are no new rows to train them on. Add --restart.")
-        say(f"The refit changed what the rows of {', '.join(refitted)} mean, so they start afresh.")
+        say(f"The refit changed what the rows of {', '.join(refitted)} mean, so they are initialized again.")
     last_days = [phase.segments[-1].day for phase in phases]
     if late := [day for day in last_days if day < previous.map_day]:
-        warn(f"{describe_days(late)} will be trained under newer maps, so ids that those lack are unknown.")
+        warn(f"{describe_days(late)} will be trained on with newer ZCH maps, so some ids may be unknown.")
 
 
 def _warn_of_days(
     manifests: Mapping[date, Manifest], days: Days, read_days: list[date], previous: Checkpoint | None
 ) -> None:
     if stale := [day for day in stale_days(manifests) if day in read_days]:
-        warn(f"the point-in-time features of {describe_days(stale)} are stale. recmill fg tells how to mend them.")
+        warn(f"the point-in-time features of {describe_days(stale)} are stale. recmill fg says how to fix that.")
     if previous:
         first_day = min([*previous.started_days, *read_days])
         if earlier := [day for day, manifest in manifests.items() if day < first_day and manifest.rows]:
-            say(f"The model began after {describe_days(earlier)}. To learn from them too, give --start or --restart.")
+            say(f"The model began after {describe_days(earlier)}. To train on them too, give --start or --restart.")
     elif expired := [day for day, manifest in manifests.items() if manifest.expired_rows and day in days]:
         warn(f"gc has removed the rows of {describe_days(expired)}, so the model begins after them.")

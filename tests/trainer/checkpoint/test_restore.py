@@ -117,7 +117,7 @@ def test_an_interrupted_phase_keeps_its_negative_sampling_and_takes_the_new_epoc
 
 def test_a_job_that_would_lose_days_or_train_at_a_rate_of_zero_is_refused(shop):
     shop.fit(end=DAY2)
-    with pytest.raises(RecmillError, match="After 24 steps the schedule has brought a rate down to 0"):
+    with pytest.raises(RecmillError, match="After 24 steps the schedule has brought a learning rate down to 0"):
         shop.fit("train.schedule={type: cosine, steps: 24}")
     shop.fit("train.holdout=0d")
     shop.gc("retention.days=1")

@@ -85,7 +85,7 @@ def test_a_feature_with_since_leaves_the_model_alone_until_a_restart(shop, capsy
     write_coupon_day(shop, 5)
     shop.fg()
     assert shop.train()["metrics"]["auc"] < 0.6
-    assert "this model is without coupon" in capsys.readouterr().err
+    assert "this model does not use coupon" in capsys.readouterr().err
     for settings in ([], ["train.shuffle=true"]):
         result = shop.train(*settings, restart=True)
         assert (result["trained_rows"], result["metrics"]["auc"] > 0.95) == (5 * DAY_ROWS, True)

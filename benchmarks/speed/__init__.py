@@ -6,6 +6,8 @@ A contender is one way of doing a stage: recmill's or a baseline's. An experimen
     simulated       draws the rows, and keeps them and their stores in the work folder
     on_spark        the contenders of the feature job
     reading         the contenders that read a built day
+    ranks           the contenders that read and train as several ranks
+    rank_counts     counts what one rank reads, sends and holds
     stock_torchrec  the baseline of DLRM training
     with_fuxictr    a baseline of DeepFM from CSV files
     with_rechub     another

@@ -20,7 +20,7 @@ from benchmarks.speed.runner import Figures, run_in_turns
 from benchmarks.speed.simulated import WorkFolder
 from benchmarks.speed.stages import RECMILL, Experiment, Stages, flat_memory
 
-STAGES = ("features", "backfill", "reading", "dlrm", "zch", "deepfm", "startup")
+STAGES = ("features", "backfill", "reading", "dlrm", "zch", "ranks", "deepfm", "startup")
 """Each is a method of `Stages`."""
 console = Console(markup=False, highlight=False, width=110)
 
@@ -32,11 +32,12 @@ def report(experiment: Experiment, results: dict[str, Figures], smaller: Figures
     """
     if len({figures["rows"] for figures in results.values() if "rows" in figures}) > 1:
         raise RuntimeError(f"The contenders did not read the same number of rows: {results}")
-    table = Table("", "seconds", "range", "peak GB", "AUC", box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table("", "seconds", "range", "peak GB", "AUC", *experiment.columns, box=box.SIMPLE_HEAD, show_edge=False)
     for name, figures in results.items():
         spread = f"{figures['fastest']:.2f} to {figures['slowest']:.2f}"
         auc = f"{figures['auc']:.4f}" if "auc" in figures else ""
-        table.add_row(name, f"{figures['seconds']:.2f}", spread, f"{figures['memory'] / 1e9:.2f}", auc)
+        further = [f"{figures[column]:.4g}" for column in experiment.columns]
+        table.add_row(name, f"{figures['seconds']:.2f}", spread, f"{figures['memory'] / 1e9:.2f}", auc, *further)
     console.print(table)
 
     aims = [*experiment.aims, flat_memory(smaller)] if smaller else experiment.aims

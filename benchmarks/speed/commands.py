@@ -24,13 +24,19 @@ def _run_for_json(*command: object, packages: Path | None = None) -> dict[str, A
     return dict(json.loads(process.stdout.splitlines()[-1]))
 
 
-def recmill_train(folder: Path, pipeline: Path, device: str) -> dict[str, float]:
-    """Runs `recmill train` on built days. Its time is the loop's, from the first read to the last step, as logged."""
-    store = folder / "store"  # a new one, for the checkpoints, with links to the built days
+def linked_store(folder: Path, pipeline: Path) -> Path:
+    """Makes a new store in `folder`, for the checkpoints, with links to the pipeline's built days."""
+    store = folder / "store"
     store.mkdir()
     for name in ("features", "zch"):
         if (built := pipeline.parent / "store" / name).exists():
             (store / name).symlink_to(built)
+    return store
+
+
+def recmill_train(folder: Path, pipeline: Path, device: str) -> dict[str, float]:
+    """Runs `recmill train` on built days. Its time is the loop's, from the first read to the last step, as logged."""
+    store = linked_store(folder, pipeline)
     uri = f"sqlite:///{folder}/mlflow.db"
     settings = (f"store={store}", f"tracking.uri={uri}", f"train.device={device}", f"train.embedding_l2={EMBEDDING_L2}")
     result = _run_for_json(RECMILL_PROGRAM, "train", pipeline, "--json", *(f"--set={setting}" for setting in settings))

@@ -11,11 +11,14 @@ from pathlib import Path
 from benchmarks.speed.reading import copy_for_petastorm
 from benchmarks.speed.runner import Contender, Figures
 from benchmarks.speed.simulated import EventFormat, WorkFolder
+from benchmarks.speed.workload import BATCH_SIZE
 
 RECMILL = "recmill"
 """The name of the contender that the aims are about."""
 BACKFILL_DAYS = 180
 WARM_UP_ROWS = 100_000
+READING_RANK_COUNTS = (2, 8, 24, 32, 256)
+COUNTED_RANK_COUNTS = (8, 32, 256)
 MAX_MEMORY_GROWTH = 1.25
 """How much memory may grow from the small size to the large, and still count as flat."""
 BASELINE_PACKAGES = {
@@ -48,6 +51,8 @@ class Experiment:
     aims: list[Aim] = field(default_factory=list)
     min_rounds: int = 1
     """An experiment that is over in moments takes more rounds than were asked for."""
+    columns: tuple[str, ...] = ()
+    """Further figures to print."""
 
 
 def speedup_at_least(ratio: float, *baselines: str) -> Aim:
@@ -67,6 +72,30 @@ def slowdown_at_most(ratio: float, baseline: str) -> Aim:
         return results[RECMILL]["seconds"] / results[baseline]["seconds"]
 
     return Aim(f"time against {baseline}", slowdown, ratio)
+
+
+def share_of_one_rank(figure: str, rank_count: int) -> Aim:
+    """Returns the aim that one of `rank_count` ranks has at most 1.25 times its share of a lone rank's figure."""
+
+    def times_its_share(results: dict[str, Figures]) -> float:
+        return results[_ranks_name(rank_count)][figure] * rank_count / results["1 rank"][figure]
+
+    return Aim(f"{figure} by 1 of {rank_count}, against its share", times_its_share, 1.25)
+
+
+def own_work_under_1_ms(contender: str) -> Aim:
+    """Returns the aim that the training thread computes for under a millisecond between two steps."""
+    return Aim(f"ms of the training thread's own work, {contender}", lambda results: results[contender]["own ms"], 1)
+
+
+def private_maps_at_most(contender: str, rank_count: int) -> Aim:
+    """Returns the aim that beside the machine's copy of the maps, a rank holds at most 1.5 times its share of them."""
+    name = f"private memory for maps, {contender}, against its share"
+    return Aim(name, lambda results: results[contender]["private maps"] * rank_count, 1.5)
+
+
+def _ranks_name(count: int) -> str:
+    return "1 rank" if count == 1 else f"{count} ranks"
 
 
 def flat_memory(smaller: Figures) -> Aim:
@@ -141,6 +170,62 @@ class Stages:
     def zch(self) -> Iterator[Experiment]:
         """Compares DLRM training with ZCH with stock torchrec's, which uses managed collisions."""
         return self._dlrm("DLRM training with ZCH", zch=True, speedup=2)
+
+    def ranks(self) -> Iterator[Experiment]:
+        """Measures how the reading and DLRM's training with ZCH divide among ranks, on the CPU."""
+        rows = self.large_rows
+        pipeline = self.work.built_pipeline(rows, zch=True)
+        warm_up = {"pipeline": self.work.built_pipeline(min(self.small_rows, WARM_UP_ROWS), zch=True)}
+        for shuffle in (False, True):
+            arguments: dict[str, object] = {"pipeline": pipeline, "shuffle": shuffle}
+            contenders = [
+                Contender(
+                    _ranks_name(count),
+                    "ranks:read_as_each_rank",
+                    arguments | {"rank_count": count},
+                    warm_up | {"rank_count": 1},
+                )
+                for count in (1, *READING_RANK_COUNTS)
+            ]
+            aims = [
+                share_of_one_rank(figure, count)
+                for figure in ("MB read", "decoding s")
+                for count in READING_RANK_COUNTS
+                if count <= 32
+            ]
+            title = f"The busiest rank's reading, {'shuffled' if shuffle else 'in date order'}"
+            yield Experiment(title, rows, contenders, aims, min_rounds=3, columns=("MB read", "requests", "decoding s"))
+
+        training_columns = ("own ms", "collectives", "MB sent", "private maps", "private MB")
+        arguments = {"pipeline": pipeline, "batch_size": BATCH_SIZE}
+        contenders = [
+            Contender(_ranks_name(count), "ranks:train_on_a_core_each", arguments | {"rank_count": count}, warm_up)
+            for count in (1, 2)
+        ]
+        aims = [
+            Aim(
+                "speed of two ranks",
+                lambda results: results["1 rank"]["seconds"] / results["2 ranks"]["seconds"],
+                1.5,
+                at_least=True,
+            ),
+            own_work_under_1_ms("1 rank"),
+            private_maps_at_most("2 ranks", 2),
+        ]
+        yield Experiment("DLRM with ZCH, a core for each rank", rows, contenders, aims, columns=training_columns)
+
+        real = {"pipeline": pipeline, "rank_count": 8, "batch_size": 8 * BATCH_SIZE}
+        contenders = [Contender("8 real ranks", "ranks:train_on_a_core_each", real)]
+        contenders += [
+            Contender(f"1 of {count}", "ranks:train_as_one_of_many", {"pipeline": pipeline, "rank_count": count})
+            for count in COUNTED_RANK_COUNTS
+        ]
+        aims = [own_work_under_1_ms(f"1 of {count}") for count in COUNTED_RANK_COUNTS]
+        aims += [
+            private_maps_at_most("8 real ranks", 8),
+            *(private_maps_at_most(f"1 of {count}", count) for count in COUNTED_RANK_COUNTS),
+        ]
+        yield Experiment(f"One rank's step of {BATCH_SIZE:,} rows", rows, contenders, aims, columns=training_columns)
 
     def deepfm(self) -> Iterator[Experiment]:
         """Compares `recmill run` with FuxiCTR and torch-rechub, from CSV files to a trained DeepFM."""

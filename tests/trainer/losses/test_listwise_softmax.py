@@ -52,7 +52,7 @@ def test_the_loss_equals_its_formula(alpha, pointwise_share):
         pointwise = math.log1p(math.exp(-scores[row] if labels[row] else scores[row]))
         expected += weights[row] * (pointwise_share * pointwise + (1 - pointwise_share) * listwise)
 
-    targets = Targets.of(rows, listwise_tasks(alpha=alpha), "weight", 1, torch.from_numpy)
+    targets = Targets.of(rows, listwise_tasks(alpha=alpha), "weight", 1)
     assert targets.losses(outputs).item() == pytest.approx(expected, rel=1e-5)
     (gradient,) = torch.autograd.grad(targets.losses(outputs * 1e4), outputs)
     assert gradient.isfinite().all() and not gradient[3].any()

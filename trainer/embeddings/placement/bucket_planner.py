@@ -11,7 +11,6 @@ from features.runtime.errors import RecmillError
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.placement.plan import (
-    MAP_BYTES_PER_ROW,
     USABLE_MEMORY_SHARE,
     Machine,
     TablePlacement,
@@ -29,13 +28,13 @@ def plan_buckets(
 ) -> TablePlan:
     """Returns a plan for servers with these bytes of memory or, if there are none, for the ranks' files."""
     heights, zch_tables = features.table_heights(), features.zch_tables()
-    map_bytes = MAP_BYTES_PER_ROW * sum(heights[name] for name in zch_tables)
+    map_bytes = machine.map_bytes_per_rank(sum(heights[name] for name in zch_tables))
     host_budget = int(machine.host_memory * USABLE_MEMORY_SHARE) - map_bytes
     if host_budget < 0:
         raise RecmillError(
-            f"Every trainer holds the ZCH maps, which take {decimal(map_bytes)}, and has "
-            f"{decimal(machine.host_memory)}. Use fewer trainers on a machine, or hash_bucket_size for the largest "
-            "tables."
+            f"Every machine that trains holds the ZCH maps, which take {decimal(map_bytes * machine.local_ranks)}, and "
+            f"this one has {decimal(machine.host_memory * machine.local_ranks)}. Use hash_bucket_size for the largest "
+            "tables, or machines with more memory."
         )
     bytes_per_row = row_bytes(dim, settings)
     bucket_rows = {

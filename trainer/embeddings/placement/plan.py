@@ -15,7 +15,7 @@ from trainer.embeddings.blocks import Block
 USABLE_MEMORY_SHARE = 0.8
 """The rest of a rank's memory is for batches and the dense model."""
 MAP_BYTES_PER_ROW = 28
-"""What each row of a ZCH table takes on every rank: its key in up to three maps, and its marks."""
+"""What each row of a ZCH table takes on every machine: its key in up to three maps, and its marks."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Machine:
     """How many of the ranks are on one host."""
     host_memory: int
     device_memory: int
+
+    def map_bytes_per_rank(self, zch_rows: int) -> int:
+        """Returns a rank's share of the memory that its machine's copy of the ZCH maps takes."""
+        return MAP_BYTES_PER_ROW * zch_rows // self.local_ranks
 
 
 @dataclass(frozen=True)

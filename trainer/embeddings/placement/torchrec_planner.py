@@ -21,7 +21,6 @@ from trainer.config.sections.optimizers import BY_ROW, BY_VALUE
 from trainer.config.sections.train import Sharding, TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.placement.plan import (
-    MAP_BYTES_PER_ROW,
     USABLE_MEMORY_SHARE,
     Machine,
     TablePlacement,
@@ -140,7 +139,7 @@ def plan_tables(features: FeatureSet, dim: int, settings: TrainSpec, machine: Ma
     """Returns a plan for tables of `dim` columns in the ranks' memory. Raises if they do not fit."""
     check_table_settings(features, settings, machine.device)
     heights, on_cpu = features.table_heights(), machine.device == "cpu"
-    map_bytes = MAP_BYTES_PER_ROW * sum(heights[name] for name in features.zch_tables())
+    map_bytes = machine.map_bytes_per_rank(sum(heights[name] for name in features.zch_tables()))
     memory = settings.memory or machine.device_memory
     host_budget = int((memory if on_cpu else machine.host_memory) * USABLE_MEMORY_SHARE) - map_bytes
     device_budget = host_budget if on_cpu else int(memory * USABLE_MEMORY_SHARE)

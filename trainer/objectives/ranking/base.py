@@ -46,7 +46,7 @@ class RankingObjective(Objective[Batch]):
             self.tasks, pareto=pipeline.model.task_weights == "pareto", device=self.ranks.device
         )
         self.statistics_size = self.task_weights.products.numel()
-        self.base_rates = BaseRates(self.tasks, self.weight_column, self._output_biases())
+        self.base_rates = BaseRates(self.tasks, self._output_biases())
         self._tasks_to_check = [task for task in self.tasks if task.loss.function_class.needs_whole_sessions]
 
     @abstractmethod
@@ -78,7 +78,7 @@ class RankingObjective(Objective[Batch]):
     def _targets(self, local_rows: pa.Table, negative_rate: float) -> Targets:
         if self._tasks_to_check:
             self._warn_of_scattered_sessions(local_rows)
-        return Targets.of(local_rows, self.tasks, self.weight_column, negative_rate, self.transfers.upload)
+        return Targets.of(local_rows, self.tasks, self.weight_column, negative_rate)
 
     def _warn_of_scattered_sessions(self, rows: pa.Table) -> None:
         """Warns if most rows are alone in their session. Only a job's first batch is checked."""
@@ -97,14 +97,15 @@ class RankingObjective(Objective[Batch]):
         """Returns `penalty_shares` of this rank's rows, or None if the penalty is fixed."""
         return penalty_shares(global_batch)[local_rows] if self.settings.embedding_l2 is None else None
 
-    def _l2_shares(self, shares_by_field: np.ndarray | None, targets: Targets) -> Tensor:
-        shares = targets.row_weights[:, None, None]
+    def _l2_shares(self, shares_by_field: np.ndarray | None, targets: Targets) -> np.ndarray:
+        """Returns `RankingBatch.l2_shares`, given `_penalty_shares` and targets that are still on the host."""
+        shares = targets.row_weights.numpy()[:, None]
+        if not self.layout.stepped_id_features:
+            return (shares if shares_by_field is None else shares * shares_by_field)[..., None]
+        slot_counts = np.array(list(self.layout.slot_counts.values()))
         if shares_by_field is not None:
-            by_slot = shares_by_field
-            if self.layout.stepped_id_features:
-                by_slot = by_slot.repeat(list(self.layout.slot_counts.values()), 1)
-            shares = shares * self.transfers.upload(by_slot)[..., None]
-        return shares * self.slot_shares if self.layout.stepped_id_features else shares
+            shares = shares * shares_by_field.repeat(slot_counts, 1)
+        return (shares * (1 / slot_counts.repeat(slot_counts)).astype(np.float32))[..., None]
 
     def _row_scale(self, loss_scale: float) -> float:
         """Dividing by the configured batch size keeps a day's short last batch from weighing as much as a whole one."""

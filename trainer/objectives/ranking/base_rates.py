@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -75,24 +74,20 @@ class LabelTally:
 class BaseRates:
     """Estimates the base rates and moves the biases to match. All ranks change them alike."""
 
-    def __init__(self, tasks: Tasks, weight_column: str | None, biases: list[OutputBias]) -> None:
-        self.tasks, self.weight_column, self.biases = tasks, weight_column, biases
+    def __init__(self, tasks: Tasks, biases: list[OutputBias]) -> None:
+        self.tasks, self.biases = tasks, biases
         self._task_of_output = [task.name for task in tasks for _ in range(task.loss.outputs)]
         tasks_with_bias = {self._task_of_output[bias.output] for bias in biases}
         self.tallies = {task.name: LabelTally.empty(task) for task in tasks if task.name in tasks_with_bias}
         """Only the tasks whose estimate is not final yet have one."""
 
-    def observe(
-        self, rows: pa.Table, negative_rate: float, all_reduce: Callable[[Tensor], Tensor] | None = None
-    ) -> np.ndarray | None:
-        """Takes in a batch's labels. Returns the change of each output's bias, or None once all are final.
+    def observe(self, targets: Targets, all_reduce: Callable[[Tensor], Tensor] | None = None) -> np.ndarray | None:
+        """Takes in a batch's targets, on the host. Returns each output bias's change, or None once all are final.
 
-        `negative_rate` is the share of the main label's negatives that the reader kept. Pass `all_reduce` if the rows
-        are only this rank's share.
+        Pass `all_reduce` if the targets are only this rank's share.
         """
         if not self.tallies:
             return None
-        targets = Targets.of(rows, self.tasks, self.weight_column, negative_rate, torch.from_numpy)
         changes = {task.name: np.zeros(task.loss.outputs) for task in self.tasks}
         for task, labels, weights in zip(self.tasks, targets.labels.numpy(), targets.weights.numpy(), strict=True):
             if tally := self.tallies.get(task.name):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,22 @@ from trainer.batch.tensor_batch import rank_slice
 from trainer.config.segments import TrainingPhase
 from trainer.data.batches import RowBatch
 from trainer.data.dataset import StoreDataset
+from trainer.distributed.ranks import Ranks
 from trainer.embeddings.id_counter import IdCounter
 from trainer.models.base import ModelWithEncoder
 from trainer.models.output_biases import OutputBias, find_output_biases
 from trainer.objectives.base import StepSums
 from trainer.objectives.ranking.base import RankingBatch, RankingObjective
+from trainer.objectives.ranking.targets import Targets
+
+
+class _HostBatch(NamedTuple):
+    """A `RankingBatch` before its upload."""
+
+    routed_ids: Any
+    numbers: np.ndarray
+    targets: Targets
+    l2_shares: np.ndarray
 
 
 class RowRankingObjective(RankingObjective[RankingBatch]):
@@ -39,39 +50,38 @@ class RowRankingObjective(RankingObjective[RankingBatch]):
     def prepare(self, rows: RowBatch, negative_rate: float) -> RankingBatch:
         local, _ = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
         with_oov = replace(rows, packed=self.tables.with_oov_training(rows.packed, self.layout.slot_counts))
-        share = self._padded(with_oov.of_rank(self.ranks.rank, self.ranks.count))
-        routed_ids = self.tables.backend.route(share.packed, self.ranks)
-        return self._upload(share, routed_ids, self._penalty_shares(rows.packed, local), negative_rate)
+        share = with_oov.of_rank(self.ranks.rank, self.ranks.count)
+        return self._upload(self._on_host(share, self._penalty_shares(rows.packed, local), negative_rate, self.ranks))
 
     def stage(self, rows: RowBatch, negative_rate: float) -> Callable[[], RankingBatch]:
         counted = self._id_counter.count(rows.packed, rows.share.indices if rows.share else np.arange(len(rows)))
-        share = self._padded(replace(rows, packed=counted.packed))
-        routed_ids = self.tables.backend.route(share.packed, self.ranks.for_loader)
+        share = replace(rows, packed=counted.packed)
+        host_batch = self._on_host(share, counted.penalty_shares, negative_rate, self.ranks.for_loader)
 
         def prepare() -> RankingBatch:
             self._id_counter.commit(counted)
-            return self._upload(share, routed_ids, counted.penalty_shares, negative_rate)
+            return self._upload(host_batch)
 
         return prepare
 
     def flush(self) -> None:
         self._id_counter.update_tables()
 
-    def _padded(self, share: RowBatch) -> RowBatch:
-        """Returns the share with its inputs as the tables take them. Its `extras` still have only the real rows."""
-        packed = share.packed.padded_slice(slice(0, len(share)), share.padded_size)
-        return replace(share, packed=packed.expand_steps(self.layout))
+    def _on_host(
+        self, share: RowBatch, penalty_shares: np.ndarray | None, negative_rate: float, ranks: Ranks
+    ) -> _HostBatch:
+        packed = share.packed.padded_slice(slice(0, len(share)), share.padded_size).expand_steps(self.layout)
+        targets = self._targets(share.extras, negative_rate)
+        routed_ids = self.tables.backend.route(packed, ranks)
+        return _HostBatch(routed_ids, packed.numbers[: len(share)], targets, self._l2_shares(penalty_shares, targets))
 
-    def _upload(
-        self, share: RowBatch, routed_ids: Any, penalty_shares: np.ndarray | None, negative_rate: float
-    ) -> RankingBatch:
+    def _upload(self, batch: _HostBatch) -> RankingBatch:
         with self.transfers.side_stream():
-            targets = self._targets(share.extras, negative_rate)
-            numbers = self.transfers.upload(share.packed.numbers[: len(targets)])
-            l2_shares = self._l2_shares(penalty_shares, targets)
-            sent_ids = self.tables.backend.send(routed_ids, self.transfers.upload)
+            targets = batch.targets.to(self.ranks.device)
+            numbers, l2_shares = map(self.transfers.upload, (batch.numbers, batch.l2_shares))
+            sent_ids = self.tables.backend.send(batch.routed_ids, self.transfers.upload)
         wait = self.transfers.hand_over(numbers, l2_shares, *targets.tensors, *sent_ids)
-        bias_changes = self.base_rates.observe(share.extras, negative_rate, self.ranks.all_reduce)
+        bias_changes = self.base_rates.observe(batch.targets, self.ranks.all_reduce)
         return RankingBatch(wait, sent_ids, numbers, targets, l2_shares, bias_changes)
 
     def backward(self, batch: RankingBatch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:

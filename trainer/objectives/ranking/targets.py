@@ -1,7 +1,6 @@
 """A batch's labels and weights for each of a ranker's tasks, and the losses of a model's outputs against them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from trainer.batch.uploads import upload
 from trainer.config.stored_columns import NO_GROUP, group_keys, sample_weights
 from trainer.config.tasks import Tasks
 
@@ -36,9 +36,8 @@ class Targets:
         tasks: Tasks,
         weight_column: str | None,
         negative_rate: float,
-        upload: Callable[[np.ndarray], Tensor],
     ) -> "Targets":
-        """Reads the targets of stored rows. `negative_rate` is the share of the main label's negatives that is kept."""
+        """Reads the targets of stored rows, on the host. `negative_rate` is the share of the negatives that is kept."""
         labels = np.stack([task.labels(rows) for task in tasks])
         row_weights = sample_weights(rows, weight_column)
         logit_shift = 0.0
@@ -55,14 +54,23 @@ class Targets:
             if task.sample_weight:
                 setting = f"model.tasks.{task.name}.sample_weight"
                 weights[index] *= sample_weights(rows, task.sample_weight, setting, counted[index])
+        sessions = {task.name: session_numbers(rows, task.loss.session) for task in tasks if task.loss.session}
         return cls(
             tasks,
-            upload(np.where(counted, labels, 0)),
-            upload(weights),
-            upload(row_weights * counted.any(0)),
-            {task.name: upload(session_numbers(rows, task.loss.session)) for task in tasks if task.loss.session},
+            torch.from_numpy(np.where(counted, labels, 0)),
+            torch.from_numpy(weights),
+            torch.from_numpy(row_weights * counted.any(0)),
+            {name: torch.from_numpy(numbers) for name, numbers in sessions.items()},
             logit_shift,
         )
+
+    def to(self, device: torch.device) -> "Targets":
+        """Starts copying the tensors to the device."""
+        labels, weights, row_weights = (
+            upload(tensor, device) for tensor in (self.labels, self.weights, self.row_weights)
+        )
+        sessions = {name: upload(numbers, device) for name, numbers in self.sessions.items()}
+        return Targets(self.tasks, labels, weights, row_weights, sessions, self.logit_shift)
 
     @property
     def tensors(self) -> list[Tensor]:

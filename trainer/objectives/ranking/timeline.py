@@ -16,6 +16,7 @@ from trainer.models.output_biases import OutputBias
 from trainer.models.sequential.dlrm_hstu import DLRMHSTU
 from trainer.objectives.base import StepSums
 from trainer.objectives.ranking.base import RankingBatch, RankingObjective
+from trainer.objectives.ranking.targets import Targets
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,14 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
         micro_batches_by_rank = [parts[start : start + accumulate] for start in range(0, len(parts), accumulate)]
         by_rank = [np.concatenate(micro_batches) for micro_batches in micro_batches_by_rank]
         local_rows, events = sequences.select(by_rank[self.ranks.rank])
+        host_targets = self._targets(rows.extras.take(local_rows), negative_rate)
         with self.transfers.side_stream():
-            targets = self._targets(rows.extras.take(local_rows), negative_rate)
+            targets = host_targets.to(self.ranks.device)
             stride = stride_for(self.layout, sequences, by_rank)
             lookup = TimelineLookup.start(self.tables, inputs.take(local_rows), events, stride)
-            l2_shares = self._l2_shares(self._penalty_shares(rows.packed, local_rows), targets)
+            l2_shares = self.transfers.upload(
+                self._l2_shares(self._penalty_shares(rows.packed, local_rows), host_targets)
+            )
         micro_batch_sizes = np.array([len(part) for part in micro_batches_by_rank[self.ranks.rank]])
         return TimelineRankingBatch(
             self.transfers.hand_over(l2_shares, *targets.tensors, *lookup.tensors),
@@ -58,7 +62,9 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
             lookup.numbers,
             targets,
             l2_shares,
-            bias_changes=self.base_rates.observe(rows.extras, negative_rate),
+            bias_changes=self.base_rates.observe(
+                Targets.of(rows.extras, self.tasks, self.weight_column, negative_rate)
+            ),
             lookup=lookup,
             micro_batch_offsets=lengths_to_offsets(micro_batch_sizes).tolist(),
         )

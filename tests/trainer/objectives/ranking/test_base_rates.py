@@ -17,6 +17,7 @@ from trainer.families.ranking import RANKING_MODELS
 from trainer.models.building import build_model
 from trainer.models.output_biases import OutputBias, find_output_biases
 from trainer.objectives.ranking.base_rates import BaseRates
+from trainer.objectives.ranking.targets import Targets
 
 ROWS_PER_DAY = 10_000
 USER_MODEL = """
@@ -55,10 +56,10 @@ def rare_clicks(build_store_once):
     return build_store_once("rare_clicks", write_rare_clicks)
 
 
-def base_rates_and_biases(tasks, weight=None):
+def base_rates_and_biases(tasks):
     """Returns a `BaseRates`, and the tensor of biases that it updates."""
     outputs = torch.zeros(Tasks(tasks).width)
-    return BaseRates(Tasks(tasks), weight, [OutputBias(n, "bias", outputs, n) for n in range(len(outputs))]), outputs
+    return BaseRates(Tasks(tasks), [OutputBias(n, "bias", outputs, n) for n in range(len(outputs))]), outputs
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_each_models_biases_move_their_own_outputs(kind):
     inputs = torch.randn(4, len(model.front.field_names), model.table_dim), torch.empty(4, 0)
     with torch.no_grad():
         before = model.eval()(*inputs)
-        BaseRates(Tasks(tasks), None, biases).apply(changes := np.arange(1.0, width + 1))
+        BaseRates(Tasks(tasks), biases).apply(changes := np.arange(1.0, width + 1))
         np.testing.assert_allclose(model(*inputs) - before, np.tile(changes, (4, 1)), atol=1e-4)
 
 
@@ -124,13 +125,14 @@ def test_each_bias_follows_the_weighted_mean_of_labelled_rows_even_if_labels_arr
     weights = 1 + 2 * labels["click"]
     table = pa.table({name: values.astype(np.float32) for name, values in (labels | {"weight": weights}).items()})
     tasks = [Task(name=name, label=name, loss=loss) for name, loss in losses.items()]
-    base_rates, outputs = base_rates_and_biases(tasks, "weight")
+    base_rates, outputs = base_rates_and_biases(tasks)
     for start in range(0, row_count, 500):
         state = base_rates.state()
-        resumed, _ = base_rates_and_biases(tasks, "weight")
+        resumed, _ = base_rates_and_biases(tasks)
         resumed.load(state)
-        changes = base_rates.observe(table[start : start + 500], 1)
-        np.testing.assert_array_equal(resumed.observe(table[start : start + 500], 1), changes)
+        targets = Targets.of(table[start : start + 500], Tasks(tasks), "weight", 1)
+        changes = base_rates.observe(targets)
+        np.testing.assert_array_equal(resumed.observe(targets), changes)
         base_rates.apply(changes)
 
     biases = outputs.numpy()
@@ -143,9 +145,10 @@ def test_each_bias_follows_the_weighted_mean_of_labelled_rows_even_if_labels_arr
 def test_estimation_stops_after_enough_rows_and_never_starts_for_a_checkpoint_without_its_state():
     rows = pa.table({"click": np.float32([0, 0, 0, 1] * 500)})
     tasks = list(Tasks.binary("click"))
+    targets = Targets.of(rows, Tasks(tasks), None, 1)
     new, _ = base_rates_and_biases(tasks)
     trained, _ = base_rates_and_biases(tasks)
-    assert [new.observe(rows, 1) is None for _ in range(3)] == [False, False, True]
+    assert [new.observe(targets) is None for _ in range(3)] == [False, False, True]
     assert new.state() == {}
     trained.load({})
-    assert trained.observe(rows, 1) is None
+    assert trained.observe(targets) is None

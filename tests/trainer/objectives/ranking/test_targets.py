@@ -57,7 +57,7 @@ def focal(outputs, row):
 def test_a_loss_equals_its_formula_and_a_null_label_gives_no_gradient(loss, formula):
     tasks = Tasks([Task(name="y", label="y", loss=Loss.parse(loss))])
     rows = pa.table({"y": pa.array(LABELS, pa.float32()), "user": USERS, "w": WEIGHTS})
-    targets = Targets.of(rows, tasks, "w", 1, torch.from_numpy)
+    targets = Targets.of(rows, tasks, "w", 1)
     outputs = torch.randn(7, tasks.width, generator=torch.Generator().manual_seed(0), requires_grad=True)
     expected = sum(WEIGHTS[row] * formula(outputs.tolist(), row) for row in range(7) if LABELS[row] is not None)
     assert targets.losses(outputs).item() == pytest.approx(expected, rel=1e-5)
@@ -73,6 +73,6 @@ def test_spaces_sample_weights_and_thinned_negatives_weigh_each_tasks_rows():
     rows = pa.table({name: pa.array(values, pa.float32()) for name, values in columns.items()})
     buy = Task(name="buy", label="buy", space="click", sample_weight="value")
     tasks = Tasks([Task(name="click", label="click"), buy, Task(name="cart", label="cart")])
-    targets = Targets.of(rows, tasks, None, 0.25, torch.from_numpy)
+    targets = Targets.of(rows, tasks, None, 0.25)
     assert targets.weights.tolist() == [[1, 1, 4, 0], [5, 0, 0, 0], [1, 1, 4, 1]]
     assert targets.logit_shift == 0

@@ -1,0 +1,128 @@
+"""The contenders of the `ranks` stage: what one rank reads, and DLRM with ZCH on one rank and on several."""
+
+import os
+import statistics
+import time
+from contextlib import closing, suppress
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+import torch
+
+import recmill
+from benchmarks.speed.commands import linked_store
+from benchmarks.speed.rank_counts import CountedCollectives, MirroredRanks, counted_reading, private_bytes
+from benchmarks.speed.runner import Figures
+from benchmarks.speed.workload import BATCH_SIZE, TRAIN_DAY
+from features.columns.days import Days
+from features.runtime.console import console
+from recmill.api.commands import load_pipeline
+from trainer.distributed.launch import run_local_ranks
+from trainer.distributed.ranks import Ranks
+from trainer.distributed.rendezvous import Rendezvous
+from trainer.jobs.fit import ModelFitter, training_ranks
+from trainer.loop.trainer import Trainer
+from trainer.planning.plan import plan_training
+from trainer.planning.start import StartOptions
+from trainer.step.train_step import TrainStep
+
+CPU = torch.device("cpu")
+SAMPLED_RANKS = 32
+"""Of more ranks, only this many are run to find the one that reads most."""
+
+
+def read_as_each_rank(_: Path, pipeline: Path, rank_count: int, shuffle: bool) -> Figures:
+    """Runs `recmill.read` as one rank after another. Each figure is that of the rank with the greatest."""
+    by_rank = []
+    for rank in range(0, rank_count, max(1, rank_count // SAMPLED_RANKS)):
+        with counted_reading() as counts:
+            began = time.perf_counter()
+            settings: dict[str, Any] = {"shuffle": shuffle, "batch_size": max(BATCH_SIZE, 128 * rank_count)}
+            for _batch in recmill.read(pipeline, TRAIN_DAY, TRAIN_DAY, rank=rank, world_size=rank_count, **settings):
+                pass
+            by_rank.append(
+                (time.perf_counter() - began, counts["bytes"] / 1e6, counts["requests"], counts["decoding"] / 1e6)
+            )
+    seconds, megabytes, requests, decoding = map(max, zip(*by_rank, strict=True))
+    return {"seconds": seconds, "MB read": megabytes, "requests": requests, "decoding s": decoding}
+
+
+def train_on_a_core_each(folder: Path, pipeline: Path, rank_count: int, batch_size: int) -> Figures:
+    """Trains on real ranks, each bound to one core. Ranks share cores if there are too few."""
+    cores = sorted(os.sched_getaffinity(0))
+    overrides = _overrides(folder, pipeline, batch_size)
+
+    def train_rank(rendezvous: Rendezvous) -> Figures:
+        os.sched_setaffinity(0, [cores[rendezvous.rank % len(cores)]])
+        torch.set_num_threads(1)
+        collectives = CountedCollectives()
+        with (
+            patch("trainer.distributed.ranks.dist", collectives),
+            training_ranks(load_pipeline(pipeline, overrides), rendezvous) as ranks,
+        ):
+            by_rank = ranks.all_gather(_measure_training(pipeline, overrides, ranks, collectives))
+        return {name: statistics.mean(figures[name] for figures in by_rank) for name in by_rank[0]}
+
+    return dict(run_local_ranks(rank_count, train_rank, CPU))
+
+
+def train_as_one_of_many(folder: Path, pipeline: Path, rank_count: int) -> Figures:
+    """Trains as rank 0 alone, with `BATCH_SIZE` rows a rank. `MirroredRanks` simulates the others."""
+    torch.set_num_threads(1)
+    collectives = CountedCollectives(MirroredRanks(rank_count))
+    with patch("trainer.distributed.ranks.dist", collectives), closing(Ranks(CPU)) as ranks:
+        ranks.local_count = 1  # so that the plan counts on a whole machine's memory
+        return _measure_training(pipeline, _overrides(folder, pipeline, BATCH_SIZE * rank_count), ranks, collectives)
+
+
+def _overrides(folder: Path, pipeline: Path, batch_size: int) -> list[str]:
+    return [
+        f"store={linked_store(folder, pipeline)}",
+        f"train.batch_size={batch_size}",
+        "train.device=cpu",
+        "train.checkpoint.every_minutes=null",
+    ]
+
+
+class _Measured(Exception):
+    """Ends a job once it has trained, before it saves and evaluates."""
+
+
+def _measure_training(pipeline: Path, overrides: list[str], ranks: Ranks, collectives: CountedCollectives) -> Figures:
+    console.quiet = True
+    plan = ranks.run_on_rank0(partial(plan_training, load_pipeline(pipeline, overrides), Days(), StartOptions(), None))
+    step_times: list[tuple[float, float]] = []
+    figures: Figures = {}
+    real_step = TrainStep.step
+
+    def timed_step(train_step: TrainStep, batch: Any) -> Any:
+        began = time.thread_time()
+        read_loss = real_step(train_step, batch)
+        step_times.append((began, time.thread_time()))
+        return read_loss
+
+    def measure(trainer: Trainer, *_: Any) -> None:
+        tables, steps = trainer.train_step.tables, trainer.train_step.steps
+        map_arrays = [array for name in tables.maps for array in (tables.owners[name], *tables[name].marks.values())]
+        id_counter = trainer.train_step.objective._id_counter  # type: ignore[attr-defined]
+        private = private_bytes([*map_arrays, id_counter._flags, id_counter._is_committed])
+        between_steps = [next_began - ended for (_, ended), (next_began, _) in pairwise(step_times)]
+        figures.update(
+            {
+                "seconds": trainer.logger.training_seconds,
+                "own ms": 1000 * statistics.median(between_steps or [0]),
+                "collectives": len(collectives.sent_bytes) / steps,
+                "MB sent": sum(collectives.sent_bytes) / steps / 1e6,
+                "private maps": private / sum(array.nbytes for array in map_arrays),
+                "private MB": sum(part.anonymous for part in psutil.Process().memory_maps()) / 1e6,
+            }
+        )
+        raise _Measured
+
+    with patch.object(TrainStep, "step", timed_step), patch.object(Trainer, "save", measure), suppress(_Measured):
+        ModelFitter(plan, StartOptions(), ranks).fit()
+    return figures

@@ -11,6 +11,7 @@ from torchrec.quant import embedding_modules as quantized
 from features.columns.ragged import lengths_to_offsets
 from features.zch.layout import PROBES, Layout, home_slots
 from trainer.batch.bags import Bags
+from trainer.batch.uploads import upload
 from trainer.serving.stored.export import Export
 from trainer.serving.stored.row_format import RowFormat
 
@@ -108,15 +109,26 @@ class ServingShard:
         """Returns the vectors [rows, dim] of the given rows of one of the `sequence_tables`."""
         assert self.sequence_module
         lengths = np.array([len(row_indices) if other == table else 0 for other in self.sequence_tables])
-        batch = self._make_kjt(self.sequence_tables, row_indices - self.spans[table].start, lengths)
-        return self.sequence_module(batch)[table].values()[:, : self.dim]
+        ids, offsets = (
+            upload(torch.from_numpy(array).int(), self.device)
+            for array in (row_indices - self.spans[table].start, lengths_to_offsets(lengths))
+        )
+        # fbgemm's module is called directly, as torchrec's around it would read the lengths back from a GPU.
+        return self.sequence_module.tbes[0](indices=ids, offsets=offsets)[:, : self.dim]
 
     def _make_kjt(
-        self, feature_names: list[str], ids: np.ndarray, lengths: np.ndarray, id_weights: np.ndarray | None = None
+        self, feature_names: list[str], ids: np.ndarray, lengths: np.ndarray, id_weights: np.ndarray
     ) -> KeyedJaggedTensor:
-        weights = None if id_weights is None else torch.from_numpy(id_weights)
-        batch = KeyedJaggedTensor(feature_names, torch.from_numpy(ids), weights, torch.from_numpy(lengths))
-        return batch.to(self.device)
+        """It fills in the sizes per key, so that torchrec need not read them from a GPU."""
+        length_per_key = lengths.reshape(len(feature_names), -1).sum(1)
+        return KeyedJaggedTensor(
+            keys=feature_names,
+            values=upload(torch.from_numpy(ids), self.device),
+            weights=upload(torch.from_numpy(id_weights), self.device),
+            lengths=upload(torch.from_numpy(lengths), self.device),
+            length_per_key=length_per_key.tolist(),
+            offset_per_key=lengths_to_offsets(length_per_key).tolist(),
+        )
 
 
 def has_sequence_feature(export: Export, table: str) -> bool:
@@ -131,8 +143,8 @@ def look_up_on_device(layout: Layout, row_keys: Tensor, query_keys: np.ndarray, 
     results = [np.empty(0, np.int64)]
     for start in range(0, len(query_keys), KEYS_PER_PROBE_BATCH):
         batch = query_keys[start : start + KEYS_PER_PROBE_BATCH]
-        queries = torch.tensor(batch, device=device)[:, None]
-        first_slots = torch.tensor(home_slots(batch, bucket_rows), device=device)[:, None]
+        queries = upload(torch.tensor(batch), device)[:, None]
+        first_slots = upload(torch.tensor(home_slots(batch, bucket_rows)), device)[:, None]
         bucket_start = (queries % layout.buckets - first_bucket) * bucket_rows
         probes = bucket_start + (first_slots + torch.arange(min(PROBES, bucket_rows), device=device)) % bucket_rows
         # The row for unknown keys is the last of its bucket, so `amin` prefers any matching row.

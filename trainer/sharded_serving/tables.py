@@ -7,15 +7,15 @@ arrives as a weighted sum, so the shards' sums simply add up.
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-import fbgemm_gpu
 import numpy as np
 import torch
 from torch import Tensor
 
-from features.runtime.errors import RecmillError
 from features.zch.layout import Layout
 from trainer.batch.bags import Bags
 from trainer.batch.columns import KeyMaps
+from trainer.batch.uploads import upload
+from trainer.kernels.fbgemm_build import require_fbgemm_for
 from trainer.serving.stored.deltas import DeltaRows
 from trainer.serving.stored.export import Export
 from trainer.serving.stored.row_format import RowFormat
@@ -30,8 +30,9 @@ class DeviceShardedTables:
     def __init__(
         self, export: Export, row_format: RowFormat, placement: ServedModelPlacement, devices: Sequence[torch.device]
     ) -> None:
-        if any(device.type == "cuda" for device in devices) and getattr(fbgemm_gpu, "__variant__", "") == "cpu":
-            raise RecmillError("fbgemm is the CPU build. Install recmill's `cuda` extra, or give --devices cpu,cpu,…")
+        for device in devices:
+            if device.type == "cuda":
+                require_fbgemm_for(device, "Give --devices cpu,cpu,…")
         self.placement = placement
         self.dim = row_format.dim
         self.device = devices[placement.dense_device]
@@ -60,7 +61,7 @@ class DeviceShardedTables:
         sums = torch.zeros(stride, len(bags) + 1, self.dim, device=self.device)
         for shard, part in shard_sums:
             columns = [column_of.get(name, len(bags)) for name in shard.table_by_pooled_feature]
-            sums.index_add_(1, torch.tensor(columns, device=self.device), part.to(self.device))
+            sums.index_add_(1, self._gather(torch.tensor(columns)), self._gather(part))
         return torch.cat(
             [
                 pool_bags(self.look_up_steps(name, feature_bags), np.arange(len(feature_bags.ids)), [feature_bags])
@@ -75,7 +76,8 @@ class DeviceShardedTables:
         table = self._table_of[name]
         vectors = torch.empty(len(bags.ids), self.dim, device=self.device)
         for shard, positions in self._route(table, bags.ids):
-            vectors[torch.from_numpy(positions)] = shard.look_up_rows(table, bags.ids[positions]).to(self.device)
+            part = shard.look_up_rows(table, bags.ids[positions])
+            vectors[self._gather(torch.from_numpy(positions))] = self._gather(part)
         return vectors
 
     def write_rows(self, table: str, rows: DeltaRows) -> None:
@@ -83,6 +85,10 @@ class DeviceShardedTables:
         for shard, positions in self._route(table, rows.indices):
             keys = None if rows.keys is None else rows.keys[positions]
             shard.write_rows(table, rows.indices[positions], rows.content[positions], keys)
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        """Copies a tensor to the dense part's device. The host waits only if that is the CPU and the source a GPU."""
+        return upload(tensor, self.device) if tensor.is_cpu else tensor.to(self.device)
 
     def _look_up_keys(self, table: str, layout: Layout, keys: np.ndarray) -> np.ndarray:
         row_indices = layout.unknown_rows(keys)  # any row of a key's bucket tells its shard

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from features.columns.arrays import fast_isin, split_by_group
 from features.columns.ragged import concat_ranges, lengths_to_offsets
+from trainer.batch.uploads import upload
 from trainer.models.retrieval.base import RetrievalModel
 from trainer.models.retrieval.tdm import TDM
 
@@ -102,7 +103,7 @@ class BeamSearch:
         items_per_user = sizes.sum(1)
         indices = np.full((len(users), items_per_user.max()), -1)
         indices[np.arange(indices.shape[1]) < items_per_user[:, None]] = reached
-        scores = self._scores(users, self.items, torch.from_numpy(indices).to(users.device))
+        scores = self._scores(users, self.items, upload(torch.from_numpy(indices), users.device))
         return SearchResult(indices, scores.cpu().numpy(), np.full(len(users), -np.inf))
 
     def _scores(self, users: Tensor, vectors: Tensor, indices: Tensor) -> Tensor:
@@ -134,7 +135,7 @@ class TopKSearcher:
             for count, group in split_by_group(np.array(pending), counts[pending]):
                 needs_all_items = count >= len(self.items)
                 for batch in np.split(group, range(USERS_PER_SEARCH, len(group), USERS_PER_SEARCH)):
-                    result = (self.exhaustive if needs_all_items else self.index).search(users[batch], count)
+                    result = (self.exhaustive if needs_all_items else self.index).search(_take(users, batch), count)
                     for row, user in enumerate(batch):
                         top = _top_with_ties(result, row, k, excluded[user])
                         if top is not None and (len(top) >= k or needs_all_items):
@@ -144,10 +145,15 @@ class TopKSearcher:
 
     def _rank_in_float64(self, user: Tensor, indices: np.ndarray, k: int) -> RankedItems:
         """Rescores in float64, as float32 rounding depends on the shape of the batch, and would decide ties."""
-        scores = self._float64_model.score_pairs(user[None].double(), self.items[indices][None].double())
+        scores = self._float64_model.score_pairs(user[None].double(), _take(self.items, indices)[None].double())
         rounded = scores[0].float().cpu().numpy()
         order = np.lexsort((indices, -rounded))[:k]
         return RankedItems(indices[order], rounded[order])
+
+
+def _take(tensor: Tensor, indices: np.ndarray) -> Tensor:
+    """Returns `tensor[indices]`, without waiting for the tensor's device."""
+    return tensor[upload(torch.from_numpy(indices), tensor.device)]
 
 
 def _top_with_ties(result: SearchResult, row: int, k: int, excluded: np.ndarray) -> np.ndarray | None:

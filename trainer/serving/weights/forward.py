@@ -11,6 +11,7 @@ from features.runtime.errors import BadValues
 from trainer.batch.feature_batch import FeatureBatch, look_up_keys
 from trainer.batch.input_layout import InputLayout
 from trainer.batch.timelines.timeline_tensors import TimelineTensors
+from trainer.batch.uploads import upload
 from trainer.models.base import DenseModel
 from trainer.serving.weights.tables import ScoringTables
 
@@ -22,8 +23,9 @@ def dense_inputs(
     varies_by_row = tuple(len(batch.bags[name]) > 1 for name in layout.slot_counts)
     positions = _pooled_positions(len(batch), tuple(layout.slot_counts.values()), varies_by_row)
     expanded = layout.expand_steps(batch)
-    embeddings = tables.pool(expanded.bags).index_select(0, positions.to(device))
-    return embeddings.view(len(batch), len(layout.row_slot_names), -1), torch.from_numpy(expanded.numbers).to(device)
+    embeddings = tables.pool(expanded.bags).index_select(0, upload(positions, device))
+    numbers = upload(torch.from_numpy(expanded.numbers), device)
+    return embeddings.view(len(batch), len(layout.row_slot_names), -1), numbers
 
 
 def run_forward(
@@ -46,11 +48,11 @@ def run_forward(
         for events in timelines.values():
             bags = look_up_keys(events.events, model.sequencer.feature_set, tables.maps).bags
             vectors = tables.pool(bags).unflatten(0, (len(bags), len(events.times)))
-            tensors = TimelineTensors.from_batch(events, lambda array: torch.from_numpy(array).to(device))
+            tensors = TimelineTensors.from_batch(events, lambda array: upload(torch.from_numpy(array), device))
             histories.append(tensors.with_embeddings(vectors.unbind()))
         outputs.append(dense(*dense_inputs(batch.take(row_indices), layout, tables, device), *histories))
         output_rows.append(row_indices)
-    return torch.cat(outputs)[torch.from_numpy(np.concatenate(output_rows).argsort())]
+    return torch.cat(outputs)[upload(torch.from_numpy(np.concatenate(output_rows).argsort()), device)]
 
 
 @torch.inference_mode()

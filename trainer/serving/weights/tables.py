@@ -11,6 +11,7 @@ from torch import Tensor
 from features.zch.counts import find_in_sorted
 from trainer.batch.bags import Bags
 from trainer.batch.columns import KeyMaps
+from trainer.batch.uploads import upload
 from trainer.serving.stored.deltas import DeltaRows
 from trainer.serving.stored.export import Export
 from trainer.serving.stored.row_format import RowFormat
@@ -57,8 +58,8 @@ def pool_bags(vectors: Tensor, indices: np.ndarray, feature_bags: Sequence[Bags]
     weights = None
     if any(bags.weights is not None for bags in feature_bags):
         parts = [np.ones(len(bags.ids), np.float32) if bags.weights is None else bags.weights for bags in feature_bags]
-        weights = torch.from_numpy(np.concatenate(parts)).to(vectors.device)
-    ids, bag_starts = (torch.from_numpy(array).to(vectors.device) for array in (indices, offsets))
+        weights = upload(torch.from_numpy(np.concatenate(parts)), vectors.device)
+    ids, bag_starts = (upload(torch.from_numpy(array), vectors.device) for array in (indices, offsets))
     return torch.nn.functional.embedding_bag(ids, vectors, bag_starts, mode="sum", per_sample_weights=weights)
 
 

@@ -15,7 +15,7 @@ from trainer.models.attention.masks import RelativeBias
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("check", "lines"), [("interpret", len(MASKS) + 2), ("compile_for_sm_90", 6), ("compile_for_sm_86", 3)]
+    ("check", "lines"), [("interpret", len(MASKS) + 2), ("sm_80", 3), ("sm_86", 3), ("sm_89", 3), ("sm_90", 6)]
 )
 def test_the_kernels_pass_without_a_gpu(check, lines, tmp_path):
     """The script prints a line for each case that it has compared, or each kernel that it has compiled."""

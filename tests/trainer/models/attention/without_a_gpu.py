@@ -9,7 +9,15 @@ from triton.backends.compiler import GPUTarget
 from tests.trainer.models.attention.cases import MASKS, attention_arguments, output_and_gradients
 from trainer.models.attention import dense, fused
 
-SHARED_MEMORY_BYTES = {86: 101_376, 90: 232_448}  # by compute capability
+SHARED_MEMORY_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448}  # by compute capability
+# A variant takes seconds to compile, so they are spread over the GPUs. Those that need the most shared memory, with
+# heads of 128, go to the GPUs that have the least.
+COMPILED_VARIANTS = {
+    80: [("tf32", 64, {"biased": True})],
+    86: [(torch.float32, 128, {})],
+    89: [(torch.bfloat16, 128, {})],
+    90: [(torch.bfloat16, 128, MASKS["semi_local"]), (torch.float16, 25, {"biased": True})],
+}
 
 
 def interpret():
@@ -67,29 +75,26 @@ class CompileOnlyKernel:
                 raise triton.OutOfResources(binary.metadata.shared, limit, "shared memory")
             tensor_core_instruction = "wgmma" if self.capability == 90 else "mma.sync"
             assert binary.asm["cubin"] and tensor_core_instruction in binary.asm["ptx"]
-            print(self.kernel.__name__)
+            print(self.kernel.__name__, options["BLOCK"], options["STEP"], binary.metadata.shared)
 
         return launch
 
 
-def compile_for(capability, *variants):
+def compile_for(capability):
+    """Runs each stage's search for a tiling that fits, as on a real GPU."""
     triton.runtime.driver.set_active(FakeGpuDriver(capability))
     fused.query_block_kernel = CompileOnlyKernel(fused.query_block_kernel, capability)
     fused.key_block_kernel = CompileOnlyKernel(fused.key_block_kernel, capability)
-    for dtype, heads, head_dim, options in variants:
-        arguments = attention_arguments([9, 4], 0, heads, (head_dim, head_dim), dtype=dtype, **options)
+    for dtype, head_dim, options in COMPILED_VARIANTS[capability]:
+        torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
+        dtype = torch.float32 if dtype == "tf32" else dtype
+        arguments = attention_arguments([9, 4], 0, 4, (head_dim, head_dim), dtype=dtype, **options)
         output_and_gradients(fused.attention, arguments)
 
 
-def compile_for_sm_90():
-    compile_for(90, (torch.bfloat16, 4, 128, MASKS["semi_local"]), (torch.float16, 1, 25, {"biased": True}))
-
-
-def compile_for_sm_86():
-    """Of the supported GPUs, sm_86 and sm_89 have the least shared memory."""
-    compile_for(86, (torch.float32, 4, 128, {}))
-
-
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    if sys.argv[1] == "interpret":
+        interpret()
+    else:
+        compile_for(int(sys.argv[1].removeprefix("sm_")))
     assert not {"numba", "pyarrow", "pydantic", "torchrec"} & sys.modules.keys()

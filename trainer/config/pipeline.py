@@ -132,7 +132,7 @@ class Pipeline:
             return self
         if "negative_rate" not in self.train.model_fields_set:
             if self.train.mlperf:
-                raise self._error("mlperf learns every row. Leave out source.sample.negatives.")
+                raise self._error("train.mlperf trains on every row. Leave out source.sample.negatives.")
             return replace(self, train=self.train.model_copy(update={"negative_rate": sample.negatives}))
         if not self.data.built_by:
             raise self._error("give source.sample.negatives or train.negative_rate, not both.")
@@ -149,13 +149,16 @@ class Pipeline:
         changing = item_features & self.data.point_in_time.keys()
         if changing and (train.shuffled or train.epochs > 1 or train.split):
             raise self._error(
-                f"the item's feature {min(changing)} changes from day to day, so the model must learn a day at a "
-                "time. Leave out train.shuffle, train.epochs and train.split, or that feature."
+                f"the item's feature {min(changing)} changes from day to day, so the model must train on "
+                "one day at a time. Leave out train.shuffle, train.epochs and train.split, or that "
+                "feature."
             )
         assert self.retrieval
         negatives = _with_defaults(self.retrieval.negatives, family.negatives_defaults)
         if not (negatives.in_batch or negatives.uniform or negatives.popular):
-            raise self._error("retrieval.negatives: there are none. Give uniform, popular or in_batch ones.")
+            raise self._error(
+                "retrieval.negatives: the model has no negatives. Set uniform or popular above 0, or in_batch to true."
+            )
         retrieval = self.retrieval.model_copy(update={"negatives": negatives})
         return replace(self, model=model, train=train, retrieval=retrieval)
 
@@ -179,9 +182,14 @@ class Pipeline:
 
     def _check_tasks(self) -> None:
         if self.train.sample_weight in self.data.outcomes:
-            raise self._error("train.sample_weight: an outcome comes too late. Give it to a task of model.tasks.")
+            raise self._error(
+                "train.sample_weight cannot be an outcome, which arrives after its row is trained on. Set it "
+                "as the sample_weight of a task in model.tasks."
+            )
         if self._has_definite_tasks and self.possible_tasks.due_columns and not self.model.family.learns_outcomes:
-            raise self._error(f"{self.model.type} cannot learn an outcome. Give it a label of the events.")
+            raise self._error(
+                f"{self.model.type} cannot train on an outcome (a delayed label). Use a label from `labels:`."
+            )
         for task in self.possible_tasks:
             if task.loss.function_class.needs_whole_sessions and self.train.shuffled:
                 raise self._error(
@@ -261,7 +269,7 @@ class Pipeline:
         Such a file is not refused earlier, because its features can still be built.
         """
         if not self._has_definite_tasks:
-            hint = "" if self.retrieval else " To learn several, list them in model.tasks."
+            hint = "" if self.retrieval else " To train on several, list them in model.tasks."
             raise self._error(f"set model.label to one of {', '.join(self.data.labels)}.{hint}")
         return self.possible_tasks
 

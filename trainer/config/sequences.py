@@ -118,7 +118,11 @@ def check_feature_names(model: ModelSpec, features: FeatureSet, file: str) -> No
             if name in features.timelines and not setting.startswith("groups"):
                 raise error(setting, f"{name} is a timeline. Only a history can be used here.")
             if not resolve_features([name], model, features):
-                hint = "It is a stub." if name in features.features else did_you_mean(name, stored, "features")
+                hint = (
+                    "It is a stub (stub_type: true), which models cannot read."
+                    if name in features.features
+                    else did_you_mean(name, stored, "features")
+                )
                 raise error(setting, f'no feature "{name}". {hint}')
         return resolve_features(names, model, features)
 
@@ -127,16 +131,20 @@ def check_feature_names(model: ModelSpec, features: FeatureSet, file: str) -> No
         members = resolve(spec.features or [name], setting)
         for member in members:
             if not stored[member].is_sequence:
-                raise error(setting, f"{member} is no history, and has no `sequence`.")
+                raise error(setting, f"{member} is not a sequence. Name a history, or a feature with a `sequence` key.")
             if stored[member].step_count != stored[members[0]].step_count:
                 raise error(setting, f"{member} differs in length from {members[0]}.")
         for member in resolve(spec.query or (), f"{setting}.query"):
             if stored[member].is_sequence:
-                raise error(f"{setting}.query", f"{member} is a sequence.")
+                raise error(
+                    f"{setting}.query", f"{member} is a sequence, which cannot be a query. Name a feature of the row."
+                )
     for sequence in sequences_of(model, features):
         first_feature = sequence.features[0]
         if sum(sequence.encoder.windows) > (length := stored[first_feature].step_count):
-            raise RecmillError(f"{file}: model: the windows have more steps than the {length} of {first_feature}.")
+            raise RecmillError(
+                f"{file}: model: the encoder's windows add up to more than the {length} steps of {first_feature}."
+            )
     for name, group in model.groups.items():
         resolve(group, f"groups.{name}")
     embedded: set[str] = set()
@@ -144,7 +152,7 @@ def check_feature_names(model: ModelSpec, features: FeatureSet, file: str) -> No
         setting = f"number_embeddings.{index}"
         for member in resolve(embedding.features or (), setting):
             if not stored[member].width:
-                raise error(setting, f"{member} gives ids, which have a table already.")
+                raise error(setting, f"{member} gives ids, which have embeddings already. Name only numeric features.")
             if member in embedded:
                 raise error(setting, f"{member} is named twice.")
             embedded.add(member)

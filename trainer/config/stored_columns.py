@@ -19,7 +19,7 @@ def stored_column(data: DataPipeline, name: str, setting: str, kind: Literal["nu
         return name
     if (feature := data.stored.get(name)) is None:
         hint = did_you_mean(name, [*data.labels, *data.stored, *data.source.keep], "names")
-        raise RecmillError(f'{setting}: "{name}" is no label, feature or column of source.keep. {hint}')
+        raise RecmillError(f'{setting}: "{name}" is not a label, a feature or a column of source.keep. {hint}')
     is_suitable, requirement = {
         "number": (feature.width == 1, "one number"),
         # Ids that share a hashed row, or a vocabulary's unknown one, would count as one.
@@ -52,5 +52,5 @@ def sample_weights(
     weights = numbers(table, column).astype(np.float32) if column else np.ones(len(table), np.float32)
     weights = weights if counted is None else np.where(counted, weights, 0)
     if (bad := ~(weights >= 0)).any():
-        raise RecmillError(f"{setting}: {column} holds {weights[bad][0]:g}. Every row needs 0 or more.")
+        raise RecmillError(f"{setting}: {column} holds {weights[bad][0]:g}. Every row needs a weight of 0 or more.")
     return weights

@@ -50,7 +50,9 @@ def _task(name: str, spec: TaskSpec, model: ModelSpec, data: DataPipeline, group
             "label, or a column of source.keep."
         )
     if spec.space == label and loss.kind == "binary":
-        raise RecmillError(f"{setting}.space: with its own label as its space, it would see only positives.")
+        raise RecmillError(
+            f"{setting}.space: a task's label cannot be its space, or the task would see only positives."
+        )
     return Task(
         name=name,
         label=label,

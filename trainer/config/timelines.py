@@ -36,7 +36,9 @@ def check_timelines(model: ModelSpec, features: FeatureSet, file: str) -> None:
         )
     for group, name in grouped:
         if not (family.has_towers and group == "user"):
-            raise RecmillError(f"{file}: model.groups.{group}: {name} is a timeline, which has no place there.")
+            raise RecmillError(
+                f"{file}: model.groups.{group}: {name} is a timeline, which cannot be in this group. Remove it."
+            )
     for name in used_timelines:
         if not any(features.features[field].table_rows for field in features.timelines[name].fields):
             raise RecmillError(f"{file}: features.{name}: one of a timeline's inputs must be a feature that gives ids.")

@@ -18,12 +18,15 @@ def with_towers(model: ModelSpec, data: DataPipeline, spec: RetrievalSpec | None
     """Returns the model with its groups `user` and `item` filled in from `retrieval:` and `catalogue:`."""
     if not (data.catalogue and spec):
         raise RecmillError(
-            f"{file}: {model.type} retrieves, so it needs to know the two sides. Add such lines as:\n"
-            "  catalogue: {item: item, features: [category]}\n  retrieval: {user: user, features: [age]}"
+            f"{file}: {model.type} is a retrieval model, so it needs to know the item's and the user's "
+            f"features. Add lines such as:\n catalogue: {{item: item, features: [category]}}\n retrieval: "
+            f"{{user: user, features: [age]}}"
         )
     if model.tasks or model.loss != Loss():
         key = "tasks" if model.tasks else "loss"
-        raise RecmillError(f"{file}: model.{key} does not apply to {model.type}, which learns from one label's ones.")
+        raise RecmillError(
+            f"{file}: model.{key} does not apply to {model.type}, which trains on the positive rows of one label."
+        )
     _check_key_feature(spec.user, data, f"{file}: retrieval.user")
     _check_key_feature(spec.hard_by, data, f"{file}: retrieval.negatives.hard.by")
     for name in spec.features:
@@ -43,8 +46,9 @@ def with_towers(model: ModelSpec, data: DataPipeline, spec: RetrievalSpec | None
         for tower in (set(user), set(item)):
             if tower.intersection(sequence.features) and not inputs <= tower:
                 raise RecmillError(
-                    f"{file}: model: the encoder of {sequence.features[0]} also reads {', '.join(sorted(inputs)[:5])}, "
-                    "and not all of those are of its tower. Give it one without a query, or a `query` of its own side."
+                    f"{file}: model: the encoder of {sequence.features[0]} also reads "
+                    f"{', '.join(sorted(inputs)[:5])}, and not all of those are in the same tower. Use an "
+                    "encoder without a query, or set its `query` to features of that tower."
                 )
     return model
 
@@ -55,9 +59,11 @@ def _check_key_feature(name: str | None, data: DataPipeline, setting: str) -> No
         return
     feature = data.stored.get(name)
     if feature is None:
-        raise RecmillError(f'{setting}: "{name}" will not do. {did_you_mean(name, data.stored, "features")}')
+        raise RecmillError(f'{setting}: no feature "{name}". {did_you_mean(name, data.stored, "features")}')
     if feature.type != "id" or not feature.zch or feature.is_sequence or feature.separator or feature.since:
-        raise RecmillError(f'{setting}: "{name}" will not do. It must be one id a row, with `zch` and no `since`.')
+        raise RecmillError(
+            f'{setting}: "{name}" must be an id feature with one id in each row, with `zch` and without `since`.'
+        )
 
 
 def require_separate_towers(
@@ -71,7 +77,8 @@ def require_separate_towers(
         for column in required_input_columns(features.scoring_inputs(names=[name]), sides):
             if column in item_columns:
                 raise RecmillError(
-                    f"{where}The user's feature {name} and the item's features both depend on column {column}. A "
-                    "tower sees one side alone: keep a feature to retrieval.features or catalogue.features, or to "
-                    "neither if it mixes them."
+                    f"{where}The user's feature {name} and the item's features both depend on column "
+                    f"{column}. The two towers must be independent. List a feature in either "
+                    "retrieval.features or catalogue.features, or in neither if it depends on both the "
+                    "user and the item."
                 )

@@ -62,5 +62,9 @@ def _check_groups_are_used(spec: ModelSpec, inputs: ModelInputs, error_prefix: s
     used = inputs.used_groups
     for name in inputs.groups:
         if name not in used:
-            hint = did_you_mean(name, used, "groups") if used else "It reads all features alike: leave groups out."
+            hint = (
+                did_you_mean(name, used, "groups")
+                if used
+                else "It reads all features together, so leave out model.groups."
+            )
             raise RecmillError(f'{error_prefix}model.groups: {spec.name} has no group "{name}". {hint}')

@@ -103,5 +103,5 @@ def _load_class(spec: ModelSpec) -> type[nn.Module]:
     classes = {name: cls for name, cls in members.items() if isinstance(cls, type) and issubclass(cls, nn.Module)}
     if spec.name not in classes:
         hint = did_you_mean(spec.name, classes, "ones there") if classes else ""
-        raise RecmillError(f"model.type: {spec.type} is no subclass of torch.nn.Module in that file. {hint}")
+        raise RecmillError(f"model.type: {spec.type} is not a subclass of torch.nn.Module in that file. {hint}")
     return classes[spec.name]

@@ -72,7 +72,9 @@ class ModelInputs:
         """
         group = FeatureGroup(self, self.group_members(name, default or self.features))
         if not group.width:
-            raise RecmillError(f"model.groups.{name}: none of its features has begun on these days.")
+            raise RecmillError(
+                f"model.groups.{name}: all its features have a `since` after these days. Add an earlier feature."
+            )
         return group
 
 

@@ -37,9 +37,9 @@ def check_output(output: Location, input_paths: Iterable[str | None]) -> CodeTab
     if output.exists() and not output.info().is_file:
         raise RecmillError(f"The output {output} is a folder. Name a file, such as {output / 'codes.parquet'}.")
     if not output.name.lower().endswith(".parquet"):
-        raise RecmillError(f"The output {output}: codes are written as parquet. Name it so, such as codes.parquet.")
+        raise RecmillError(f"The output {output}: codes are written as parquet. Give it a name such as codes.parquet.")
     if "{dt}" in output.path:
-        raise RecmillError(f"The output {output}: put the snapshot's date in the place of {{dt}}.")
+        raise RecmillError(f"The output {output}: replace {{dt}} with the snapshot's date.")
     for input_location in map(Location.of, filter(None, input_paths)):
         if input_location.scheme == output.scheme and f"{output.path}/".startswith(f"{input_location.path}/"):
             raise RecmillError(f"The output {output} would be part of the input {input_location}. Name another.")
@@ -57,7 +57,9 @@ def require_no_column_clash(id_column: str, column: str, level_count: int) -> No
     """Raises if the id column has the same name as one of the table's code columns."""
     code_columns = [column, *(f"{column}_{suffix}" for suffix in (*range(1, level_count + 1), "ordinal", "prefixes"))]
     if normalize_column_name(id_column) in map(normalize_column_name, code_columns):
-        raise RecmillError(f'The ids\' column "{id_column}" has the name of one of codes. Change semantic_ids.column.')
+        raise RecmillError(
+            f'The id column "{id_column}" has the same name as a column of codes. Change semantic_ids.column.'
+        )
 
 
 def write_code_table(fit: SemanticFit, spec: SemanticIdsSpec, output: Location) -> None:

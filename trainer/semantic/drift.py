@@ -55,9 +55,10 @@ def require_same_space(
     min_known_count = min(MIN_KNOWN_ITEMS, len(fit.assignment.ids))
     if min_agreement and is_known.sum() < min_known_count:
         raise RecmillError(
-            f"{items.origin} has {plural(int(is_known.sum()), 'item')} with codes, too few to tell whether its vectors "
-            f"are of the space that the codebooks were fitted on. Include {min_known_count} or more, or "
-            f"{REFIT_ADVICE}. If you know that they are, set semantic_ids.min_agreement to 0."
+            f"{items.origin} has {plural(int(is_known.sum()), 'item')} with codes, too few to tell "
+            "whether its vectors are in the space that the codebooks were fitted on. Include "
+            f"{min_known_count} or more, or {REFIT_ADVICE}. If you know that they are, set "
+            "semantic_ids.min_agreement to 0."
         )
     if not is_known.any():
         return None
@@ -84,7 +85,8 @@ def require_same_space(
         known_error = quantized.errors[is_known, 1].mean() / dim
         if new_error > OUTLIER_ERROR_RATIO * known_error + OUTLIER_ERROR_MARGIN:
             warn(
-                f"The new items lie far from every code: their first leaves an error of {new_error:.0%}, against "
-                f"{known_error:.0%} for the others. Check that their vectors were made the same way, or {REFIT_ADVICE}."
+                "The new items lie far from every code: their first code leaves an error of "
+                f"{new_error:.0%}, against {known_error:.0%} for the other items. Check that their "
+                f"vectors were made the same way, or {REFIT_ADVICE}."
             )
     return [float(share) for share in shares]

@@ -53,7 +53,7 @@ class ItemVectors:
         if bad.any():
             raise RecmillError(
                 f"{self.origin}: {bad.sum():,} of {len(bad):,} vectors {problem} (first: that of "
-                f"{excerpt(self.ids[int(bad.argmax())].as_py())}). Mend them, or leave those items out{other_fix}."
+                f"{excerpt(self.ids[int(bad.argmax())].as_py())}). Correct them, or leave those items out{other_fix}."
             )
 
 

@@ -75,8 +75,9 @@ def assign_codes(
     say(f"{target} has codes for {plural(report['items'], 'item')} ({new_count:,} new).")
     if (newest_number and refit) or (old_table and old_table.fit != fit.record.id):
         warn(
-            "The codes are those of a new fit. Days and models that have the earlier ones as features do not match "
-            "them: run `recmill run --rebuild --restart` before any other `fg`, `run` or `refresh`."
+            "The codes come from a new fit. Stored days and models that use the earlier codes as "
+            "features do not match them: run `recmill run --rebuild --restart` before any other `fg`, "
+            "`run` or `refresh`."
         )
     if spec.collisions == "reassign" and report["with_ordinal"]:
         warn(
@@ -114,7 +115,7 @@ def _model_items(pipeline: Pipeline, model: str | None) -> ItemVectors:
         model = model or registry.alias_uri()
         column, ids, vectors = read_item_vectors(open_export(model, registry.uri))
     except RecmillError as error:
-        raise RecmillError(f"{error} For vectors of your own, give --vectors FILE.") from None
+        raise RecmillError(f"{error} To use your own vectors, give --vectors FILE.") from None
     return ItemVectors(column, as_array(ids).cast(pa.string()), vectors, model)
 
 

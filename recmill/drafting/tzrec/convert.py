@@ -25,12 +25,12 @@ from trainer.config.pipeline import Pipeline
 _REASONS_FOR_UNREAD_FIELDS = {
     "model_dir": "Checkpoints go to the store, and models to MLflow.",
     "eval_input_path": "recmill evaluates on the newest rows of its source: see train.holdout.",
-    "num_steps": "recmill goes through all rows.",
+    "num_steps": "recmill trains on all rows, not for a number of steps.",
     "fine_tune_checkpoint": "recmill cannot load TorchEasyRec's checkpoints.",
     "part_optimizers": "Parameters have other names in recmill: see dense_optimizer.groups.",
     "thresholds": "recmill's AUC is exact.",
-    "text_normalizer": "The text is tokenized as it is. Give the tokenizer a normalizer of its own.",
-    "sequence_pk": "A request brings each of the sequence's columns.",
+    "text_normalizer": "The text is tokenized as it is. Add a normalizer to the tokenizer's file.",
+    "sequence_pk": "A request must supply each of the sequence's columns.",
     "gate_mlp": "A gate is one linear layer.",
     "arch_with_sparse": "recmill's DLRM always gives the embeddings to its top layers.",
 }

@@ -19,7 +19,8 @@ _SCHEDULE_PERIOD_FIELDS = {
 def convert_training(train: Message, data: Message, features: FeatureList) -> Spec:
     """Returns the `train:` section, from `train_config`, `data_config` and the features' table options."""
     data.add_note(
-        "It is the batch of each rank, and recmill's is over all ranks: multiply it by their number.", "batch_size"
+        "This is the batch size of each rank, and recmill's is the total: multiply it by the number of ranks.",
+        "batch_size",
     )
     spec: Spec = {
         "batch_size": data.integer("batch_size", 1024),
@@ -114,7 +115,7 @@ def _clipping(train: Message) -> Spec:
         clipping.discard("recmill clips only by the L2 norm.")
     else:
         clipping.mark_read("enable_global_grad_clip")
-        clipping.add_note("recmill's norm is over all ranks, and takes in the gradients of the pooled embeddings.")
+        clipping.add_note("recmill's norm is over all ranks, and includes the gradients of the pooled embeddings.")
         return {"clip_norm": clipping.number("max_gradient", 1)}
     return {}
 
@@ -125,7 +126,7 @@ def _constraint(constraints: Message, name: str, key: str, translations: dict[st
     if len(allowed) == 1 and allowed[0] in translations:
         return {key: translations[allowed[0]]}
     if allowed:
-        constraints.add_note(f"recmill takes just one, of {', '.join(translations)}. Its default is used.", name)
+        constraints.add_note(f"recmill takes exactly one of {', '.join(translations)}. Its default is used.", name)
     return {}
 
 

@@ -260,7 +260,7 @@ def test_a_day_whose_orders_have_not_come_is_not_built(project):
         ("features.orders.of=buys", 'Did you mean "buy"'),
         ("features.sells.where=item > 2", "arrives later, so this would leak it"),
         ("features.seen={type: history, input: item, by: user, where: buy = 1}", "with `of: buy`"),
-        ("train.sample_weight=spend", "comes too late"),
+        ("train.sample_weight=spend", "cannot be an outcome"),
     ],
 )
 def test_what_would_leak_or_cannot_work_is_refused(tmp_path, override, problem):

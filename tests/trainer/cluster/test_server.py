@@ -161,7 +161,7 @@ def test_a_server_that_cannot_see_the_store_fails_the_checkpoint(shop, fit_on_se
         (["train.hybrid={}", "train.sharding=row_wise"], "Leave out sharding"),
         (["train.hybrid={}", "train.pipelined=true"], "Leave out pipelined"),
         (["train.table_files=s3://bucket/x"], "not a URI"),
-        (["train.readers={least: 5}"], "least is 5, which is over most, 4"),
+        (["train.readers={least: 5}"], "least is 5, which is greater than most, 4"),
     ],
 )
 def test_contradictory_settings_are_refused(shared_shop, settings, message):

@@ -93,11 +93,11 @@ def test_another_model_trains_on_the_same_store_without_the_timelines(listens):
         (["features.seen.since=2025-03-02"], 'a timeline takes no "since"'),
         (["features.item.stub_type=true"], "only a stored feature's ids get ZCH rows"),
         (["features.more={type: id, input: seen_item, hash_bucket_size: 4}"], "cannot read seen_item"),
-        (["model.heads=3"], "3 heads do not share a width of 64"),
-        (["model={type: dlrm_hstu, quota: {of: seen_item, events: 2}}"], "up to 1,024 ids, without zch"),
+        (["model.heads=3"], "a width of 64 does not divide into 3 equal heads"),
+        (["model={type: dlrm_hstu, quota: {of: seen_item, events: 2}}"], "up to 1,024 rows, without zch"),
         (["model={type: dlrm_hstu, longest: 5}"], "has up to 14 tokens"),
         (["model={type: dlrm_hstu, truncation: {after: 2, events: 1}}"], "less than the 2 layers"),
-        (["model={type: dlrm_hstu, groups: {context: [seen]}}"], "seen is a timeline, which has no place there"),
+        (["model={type: dlrm_hstu, groups: {context: [seen]}}"], "seen is a timeline, which cannot be in this group"),
     ],
 )
 def test_mistakes_in_the_pipeline_file_are_refused(settings, message, listens):

@@ -76,11 +76,11 @@ def test_a_resumed_runs_report_counts_the_rows_of_the_whole_run(shop, monkeypatc
         ("train.dense_optimizer.groups=[{match: 'top.*'}]", "matches no parameter.*deep.0.weight"),
         ("train.tables.usr.frozen=true", 'Did you mean "user"'),
         ("train.sample_weight=user", "feature user does not give one number"),
-        ("train.patience=2", "patience needs rows to judge by"),
+        ("train.patience=2", "patience needs validation rows"),
         ("train.monitor=gauc", "gauc needs metrics.group_by"),
         ("train={split: {type: random}, holdout: 2d}", "either holdout or split"),
         ("train.split={type: last_event}", "needs `by`"),
-        ("metrics.slices=usr", 'metrics.slices: "usr" is no label, feature or column'),
+        ("metrics.slices=usr", 'metrics.slices: "usr" is not a label, a feature or a column'),
     ],
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, override, message):

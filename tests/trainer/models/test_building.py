@@ -29,11 +29,11 @@ def test_a_model_of_one_id_and_several_tasks_exports_with_a_dynamic_batch_size(m
         ("deepfm", {"embedding_dim": 10}, "model.embedding_dim: should be a multiple of 4"),
         ("deepfm", {"features": {"x": {"type": "raw"}}}, "needs a feature with an embedding"),
         ("deepfm", {"groups": {"wid": ["a"]}}, 'deepfm has no group "wid". Did you mean "wide"'),
-        ("dcn", {"groups": {"deep": ["a"]}}, "reads all features alike"),
+        ("dcn", {"groups": {"deep": ["a"]}}, "reads all features together"),
         ("xdeepfm", {"groups": {"cin": ["x"]}}, "cin needs a feature with an embedding"),
         ("dbmtl", {"tasks": TASKS, "relations": {"click": "buy"}}, "click depends on buy, which must then come before"),
         ("dc2vr", {"tasks": TASKS, "interventions": {"buy": "clik"}}, 'no task "clik". Did you mean "click"'),
-        ("dc2vr", {"rank": 33}, "cannot be over the width of a tower, 32"),
+        ("dc2vr", {"rank": 33}, "greater than the width of a tower, which is 32"),
     ],
 )
 def test_a_bad_option_is_refused_with_its_reason(model_type, options, message):

@@ -89,7 +89,7 @@ def test_a_class_with_lazy_shared_and_frozen_weights_trains_and_scores_one_row(t
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("class Squeezed", "class Squeeze", 'Squeezed is no subclass of torch.nn.Module.*Did you mean "Squeeze"'),
+        ("class Squeezed", "class Squeeze", 'Squeezed is not a subclass of torch.nn.Module.*Did you mean "Squeeze"'),
         ("import torch\n", "import torhc\n", "my_model.py:Squeezed, line 1: ModuleNotFoundError"),
         ("import torch\n", "import torch\nimport\n", "line 2: SyntaxError"),
         ("hidden=64", "width=64", "TypeError.*unexpected keyword argument 'hidden'"),

@@ -145,7 +145,7 @@ def test_null_labels_are_skipped_by_check_and_by_read(tasks_project, capsys):
     tasks_project.configure(model={"type": "ple", "tasks": ["buy", "click"]})
     assert check_pipeline(tasks_project.load())["warnings"] == []
     # The rate of buy is given among the rows that have that label.
-    assert "that count have buy" in " ".join(capsys.readouterr().err.split())
+    assert "that have this label; click is" in " ".join(capsys.readouterr().err.split())
     batch = next(recmill.read(tasks_project.path, DAY1, DAY1))
     assert batch.weights.tolist() == batch.all_labels["click"].tolist() and batch.labels.isfinite().all()
     assert batch.all_labels["buy"].isnan().tolist() == (batch.weights == 0).tolist()
@@ -160,12 +160,12 @@ def test_null_labels_are_skipped_by_check_and_by_read(tasks_project, capsys):
     [
         ("model.tasks=[clik]", 'model.tasks.clik: no label "clik". Did you mean "click"'),
         ("model.label=click", "either label or tasks"),
-        ("model.tasks.buy={space: clik}", 'model.tasks.buy.space: "clik" is no label'),
+        ("model.tasks.buy={space: clik}", 'model.tasks.buy.space: "clik" is not a label'),
         ("model.tasks.buy={space: price}", "price is a feature"),
         ("model.tasks.buy={space: buy}", "would see only positives"),
         ("model.tasks.buy={metrics: [mse], loss: {type: softmax_cross_entropy, classes: 3}}", 'no metric "mse"'),
         ("model.tasks={click: {weight: 0}}", "every weight is 0"),
-        ("model.tasks.buy={weight: 1, min_weight: 2}", "min_weight cannot be over weight"),
+        ("model.tasks.buy={weight: 1, min_weight: 2}", "min_weight cannot be greater than weight"),
         ("model.loss=focl", 'unknown type "focl". Did you mean "focal"'),
         ("model.loss={type: l2, gamma: 1}", "gamma does not apply to l2"),
         ("model.loss=jrc", "jrc needs `session`"),

@@ -286,9 +286,9 @@ def test_pairs_with_unknown_ids_are_refused_or_counted(project, capsys):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"vae": {"steps": 5}}, "vae applies to `method: rq_vae`"),
-        ({"method": "rq_vae", "normalize_residuals": True}, "applies to `method: rq_kmeans`"),
-        ({"method": "rq_vae", "vae": {"temperature": 1}}, "applies to `estimator: gumbel`"),
+        ({"vae": {"steps": 5}}, "vae applies only to `method: rq_vae`"),
+        ({"method": "rq_vae", "normalize_residuals": True}, "applies only to `method: rq_kmeans`"),
+        ({"method": "rq_vae", "vae": {"temperature": 1}}, "applies only to `estimator: gumbel`"),
         ({"method": "rq_vae", "vae": {"estimator": "gumbel", "balance": True}}, "balance does not apply"),
         ({"sample": 3}, "sample must be at least 4"),
         ({"column": "ID"}, "Change semantic_ids.column"),

@@ -226,7 +226,7 @@ class ModelSpec(InputEncoderSpec):
         if self.label and self.tasks:
             raise ValueError("give either label or tasks, not both.")
         if self.code and self.type in MODEL_CLASSES:
-            raise ValueError('unknown key "code". A class of your own is named in `type`, as file.py:Class.')
+            raise ValueError('unknown key "code". To use your own class, set `type` to file.py:Class.')
         return self
 
     @property

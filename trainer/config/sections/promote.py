@@ -39,7 +39,7 @@ class Rule(Section):
         if (self.min_gain is None) == (self.max_loss is None):
             raise ValueError("give one of min_gain and max_loss.")
         if self.value is not None and not self.slice:
-            raise ValueError("value needs the slice that it is of.")
+            raise ValueError("`value` needs `slice`, the feature or column that has that value.")
         if self.slice and inputs_needed(self.metric):
             raise ValueError(f"{self.metric} is not computed by slice.")
         return self
@@ -108,5 +108,8 @@ class PromoteSpec(Section):
     @model_validator(mode="after")
     def _check_calibration_bounds(self) -> Self:
         if self.calibration and not 0 <= self.calibration[0] < self.calibration[1]:
-            raise ValueError("calibration is the least and the most of predicted over observed, such as [0.8, 1.25].")
+            raise ValueError(
+                "calibration is the lowest and the highest allowed ratio of predicted to observed rate, such "
+                "as [0.8, 1.25]."
+            )
         return self

@@ -62,7 +62,9 @@ class Negatives(Section):
     @model_validator(mode="after")
     def _check_has_source(self) -> Self:
         if not (self.in_batch or self.uniform or self.popular):
-            raise ValueError("without in_batch, give uniform or popular ones, or most items are never a negative.")
+            raise ValueError(
+                "without in_batch, set uniform or popular above 0. Otherwise most items are never a negative."
+            )
         return self
 
 
@@ -160,7 +162,7 @@ class RetrievalSpec(Section):
         if not (self.user or self.features):
             raise ValueError("give `user`, `features` or both: the user's tower needs something to read.")
         if self.exclude_seen and not self.user:
-            raise ValueError("exclude_seen needs `user`, the feature that tells whose events they are.")
+            raise ValueError("exclude_seen needs `user`, the user's id feature.")
         if self.negatives.hard and not self.hard_by:
             raise ValueError("negatives.hard needs `by`, the feature that its table is keyed by.")
         return self

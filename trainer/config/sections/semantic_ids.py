@@ -84,7 +84,7 @@ class VaeSpec(Section):
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
         if self.estimator != "gumbel" and self.definition().get("temperature"):
-            raise ValueError("temperature applies to `estimator: gumbel` alone.")
+            raise ValueError("temperature applies only to `estimator: gumbel`.")
         if self.estimator == "gumbel" and self.balance:
             raise ValueError("balance does not apply to `estimator: gumbel`, which draws its codes at random.")
         return self
@@ -152,9 +152,9 @@ class SemanticIdsSpec(Section):
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
         if self.method == "rq_kmeans" and self.vae.definition():
-            raise ValueError("vae applies to `method: rq_vae` alone.")
+            raise ValueError("vae applies only to `method: rq_vae`.")
         if self.method == "rq_vae" and self.normalize_residuals:
-            raise ValueError("normalize_residuals applies to `method: rq_kmeans` alone.")
+            raise ValueError("normalize_residuals applies only to `method: rq_kmeans`.")
         if self.codebooks and self.sample < max(self.codebooks):
             raise ValueError(f"sample must be at least {max(self.codebooks):,}, the size of the largest codebook.")
         return self

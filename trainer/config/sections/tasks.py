@@ -134,7 +134,7 @@ class TaskSpec(Section):
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         if (self.min_weight or 0) > self.weight:
-            raise ValueError("min_weight cannot be over weight.")
+            raise ValueError("min_weight cannot be greater than weight.")
         return self
 
 

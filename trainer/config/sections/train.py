@@ -165,7 +165,7 @@ class ReadersSpec(Section):
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
         if self.least > self.most:
-            raise ValueError(f"least is {self.least}, which is over most, {self.most}.")
+            raise ValueError(f"least is {self.least}, which is greater than most, {self.most}.")
         return self
 
 
@@ -312,18 +312,23 @@ class TrainSpec(Section):
         if self.split and "holdout" in self.model_fields_set:
             raise ValueError("give either holdout or split, not both.")
         if self.patience and not (self.split and self.split.validation):
-            raise ValueError("patience needs rows to judge by: give a split with a validation part.")
+            raise ValueError("patience needs validation rows: give a split with a validation part.")
         if self.mlperf and (self.split or self.epochs > 1 or self.negative_rate < 1 or not self.holdout.endswith("d")):
-            raise ValueError("mlperf learns every row once, and holds out days: no split, epochs or negative_rate.")
+            raise ValueError(
+                "mlperf trains on every row once, and needs a holdout in days. Leave out split, epochs and "
+                "negative_rate."
+            )
         if self.shuffle_days and self.shuffle is False:
             raise ValueError("shuffle_days has no effect with `shuffle: false`.")
         if self.table_files and "://" in self.table_files:
             raise ValueError("table_files must be a folder on each machine's own disk, not a URI.")
         has_table_placement = any(table.sharding or table.kernel != "fused" for table in self.tables.values())
         if self.has_external_tables and (self.sharding != "auto" or has_table_placement):
-            raise ValueError("with hybrid or table_files, tables are cut by buckets. Leave out sharding and kernel.")
+            raise ValueError(
+                "with hybrid or table_files, tables are sharded by their buckets. Leave out sharding and kernel."
+            )
         if self.hybrid and self.pipelined is not None:
-            raise ValueError("with hybrid, staleness tells how far to look ahead. Leave out pipelined.")
+            raise ValueError("with hybrid, `staleness` sets how far ahead rows are fetched. Leave out pipelined.")
         return self
 
     @property

@@ -59,7 +59,7 @@ class DC2VR(DependentTasksModel):
         super().__init__(config, inputs)
         width = self.tower_width
         if config.rank > width:
-            raise RecmillError(f"model.rank cannot be over the width of a tower, {width}.")
+            raise RecmillError(f"model.rank cannot be greater than the width of a tower, which is {width}.")
         self.parents = parent_tasks(config.interventions, inputs, "interventions")
         self.interventions = nn.ModuleDict(
             {str(task): Intervention(width, config.rank) for task, parents in enumerate(self.parents) if parents}

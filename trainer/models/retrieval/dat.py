@@ -84,5 +84,7 @@ def _augment_group(inputs: ModelInputs, tower: str) -> FeatureGroup:
     plain_ids = [name for name in inputs.groups[tower] if features[name].table_rows and not features[name].is_sequence]
     members = inputs.group_members(f"{tower}_augment", plain_ids[:1])
     if not members or not set(members) <= set(plain_ids):
-        raise RecmillError(f"model.groups.{tower}_augment: dat needs ids of the {tower}'s tower that are no sequence.")
+        raise RecmillError(
+            f"model.groups.{tower}_augment: dat needs id features of the {tower} tower that are not sequences."
+        )
     return FeatureGroup(inputs, members)

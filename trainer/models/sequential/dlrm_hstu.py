@@ -109,7 +109,10 @@ class DLRMHSTU(DenseModel):
             if self.truncation and self.truncation.after >= self.layers:
                 raise ValueError(f"truncation.after must be less than the {self.layers} layers.")
             if self.norm == "batch" or self.activation == "dice":
-                raise ValueError("a batch norm, which dice has too, would mix a batch's sequences. Use norm: layer.")
+                raise ValueError(
+                    "`norm: batch` and `activation: dice` would mix a batch's sequences. Use `norm: layer`, "
+                    "and another activation."
+                )
             return self
 
     resumable_options = ("stochastic_length", "recompute")
@@ -192,7 +195,10 @@ class Transducer(nn.Module):
         needed_length = self.context_length + model.sequencer.max_events(timeline.name) + 1
         self.max_length: int = config.longest or needed_length
         if self.max_length < needed_length:
-            raise RecmillError(f"model.longest: a sequence of {timeline.name} has up to {needed_length:,} tokens.")
+            raise RecmillError(
+                f"model.longest: a sequence of {timeline.name} has up to {needed_length:,} tokens. Raise it "
+                "to that, or leave it out."
+            )
         self.places = nn.Parameter(torch.randn(self.max_length, width) * 0.02)  # position embeddings
         self.ages = nn.Parameter(torch.randn(AGE_BUCKETS, width) * 0.02)
         self.layers = nn.ModuleList(
@@ -299,5 +305,7 @@ def _resolve_quota(spec: QuotaSpec, inputs: ModelInputs) -> EventQuota:
     field = features.features[spec.of]
     id_count = field.table_rows or 0
     if field.zch or field.mean_pooled or not 0 < id_count <= MAX_QUOTA_IDS:
-        raise RecmillError(f"model.quota.of: {spec.of} must be one of up to {MAX_QUOTA_IDS:,} ids, without zch.")
+        raise RecmillError(
+            f"model.quota.of: {spec.of} must be a single id from a table of up to {MAX_QUOTA_IDS:,} rows, without zch."
+        )
     return EventQuota(spec.of, id_count, spec.events)

@@ -36,7 +36,7 @@ class StackConfig(Section):
         """Returns `head_dim`, or else `width / heads`. Raises `ValueError` if that is fractional or over 256."""
         if not self.head_dim and (width % self.heads or width > 256 * self.heads):
             raise ValueError(
-                f"{self.heads} heads do not share a width of {width} evenly, up to 256 each. Give head_dim."
+                f"a width of {width} does not divide into {self.heads} equal heads of up to 256. Set head_dim."
             )
         return self.head_dim or width // self.heads
 

@@ -112,7 +112,9 @@ class FeatureList:
                 without_encoding = {key: value for key, value in other_spec.items() if key not in _ID_ENCODING_KEYS}
                 self.specs[other] = without_encoding | {"zch": {"size": size}}
                 feature.notes[:] = [note for note in feature.notes if not note.place.endswith(_ID_ENCODING_KEYS)]
-                feature.add_note(f"{why}, so this has one of {size:,} rows, which admits ids daily and fills to 80%.")
+                feature.add_note(
+                    f"{why}, so this feature gets one of {size:,} rows, which admits ids daily and fills to 80%."
+                )
 
     def finish(self, read: Collection[str], read_by_step: Collection[str]) -> None:
         """Turns the features that are not in `read` into stubs, and sets the pooling and shared tables of the rest.
@@ -136,7 +138,10 @@ class FeatureList:
             if owner != name and _table_signature(spec) == _table_signature(self.specs[owner]):
                 spec["embedding_name"] = self.names[owner]
             elif owner != name:
-                feature.add_note(f"It has its own table, as it does not make ids as {owner} does.", "embedding_name")
+                feature.add_note(
+                    f"It has its own table, because it does not compute ids in the same way as {owner}.",
+                    "embedding_name",
+                )
 
     def embedding_dim(self) -> int:
         """The features' commonest embedding_dim, rounded up to a multiple of 4. The others get a note."""

@@ -157,7 +157,7 @@ class _Translator:
             total = " + ".join(term.as_operand for term in terms)
             return _Term(total if name == "sum" else f"({total}) / {len(terms)}", needs_parentheses=True)
         if (name, len(terms)) not in _FUNCTION_TEMPLATES:
-            raise Unsupported(f"expressions have nothing for its {name}(). Write it with `type: python`.")
+            raise Unsupported(f"recmill's expressions have no equivalent of {name}(). Write it with `type: python`.")
         return _Term(
             _FUNCTION_TEMPLATES[name, len(terms)].format(
                 *(term.as_number if name in _SAME_NAME_FUNCTIONS else term.as_operand for term in terms)

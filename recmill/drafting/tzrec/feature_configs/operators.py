@@ -79,7 +79,9 @@ def from_encoded_column(declared: DeclaredFeature, mode: str, separator: str) ->
         feature.mark_read("default_value")
         default = feature.text("fg_encoded_default_value", "" if discrete else "0")
         if discrete and separator in default:
-            feature.add_note("A default is one id: the first of these.", "fg_encoded_default_value")
+            feature.add_note(
+                "recmill's default is a single id, so it takes the first of these.", "fg_encoded_default_value"
+            )
             default = default.split(separator)[0]
         return _with_default_and_width(declared, spec, discrete, "fg_encoded_default_value", default)
     feature.mark_read("fg_encoded_default_value")
@@ -111,7 +113,7 @@ def _with_default_and_width(
     feature = declared.message
     feature.mark_read("fg_value_type")  # only a hint for speed
     if "hash_bucket_size" in spec:
-        feature.add_note("recmill has another hash function, so other ids collide.", "hash_bucket_size")
+        feature.add_note("recmill has another hash function, so different ids collide.", "hash_bucket_size")
     if discrete:
         first_only = declared.is_sequence or spec["type"] in ("lookup", "match")
         if feature.integer("value_dim", int(first_only)) and spec["type"] != "tokenize":
@@ -139,7 +141,9 @@ def _combiner(feature: Message) -> Spec:
 
 def _note_dropped_prefixes(feature: Message, *flags: str) -> None:
     for name in filter(feature.flag, flags):
-        feature.add_note("The id is the value alone, without its key. A combo of the key and this has both.", name)
+        feature.add_note(
+            "The id is the value alone, without its key. For both, add a combo of the key and this feature.", name
+        )
 
 
 def _lookup_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
@@ -148,7 +152,7 @@ def _lookup_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     if feature.text("value_separator", ",") != "," and feature.integer("value_dim", 1) > 1:
         raise Unsupported("the numbers of a vector in a map must be separated by commas.")
     if feature.text("separator", DEFAULT_SEPARATOR) != DEFAULT_SEPARATOR:
-        feature.add_note("recmill cuts a map that is text at this separator too, and not only the keys.", "separator")
+        feature.add_note("recmill splits a map that is text at this separator too, and not only the keys.", "separator")
     return _combiner(feature)
 
 

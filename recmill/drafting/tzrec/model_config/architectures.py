@@ -29,7 +29,7 @@ def _with_wide_part(model: Message, groups: FeatureGroups, mlps: MlpConverter) -
             "The CIN reads the wide group's usual embeddings, and a linear part is added.", "wide_embedding_dim"
         )
     else:
-        model.add_note("An id has one wide weight, which lies in its embedding's row.", "wide_embedding_dim")
+        model.add_note("Each id has one wide weight, which is stored in its embedding row.", "wide_embedding_dim")
     spec: Spec = {"type": model.name, "hidden": _deep_and_final_sizes(model, mlps), "groups": group_members}
     return spec | ({"cin": model.child("cin").integers("cin_layer_size")} if model.name == "xdeepfm" else {})
 

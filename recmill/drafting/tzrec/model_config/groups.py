@@ -117,20 +117,24 @@ def _encoder_options(encoder: Message, kind: str, length: int) -> Spec:
         return {}
     if kind == "capsules":
         encoder.accept_defaults(const_caps_num=False, routing_logits_stddev=1, squash_pow=1)
-        encoder.add_note("An interest is as wide as a step, and the routing has a scale of its own.")
+        encoder.add_note("An interest vector is as wide as a step, and recmill's routing has a fixed scale.")
         encoder.mark_read("high_dim", "routing_logits_scale")
         if encoder.integer("max_seq_len", length) < length:
             encoder.add_note(f"All {length} steps are routed.", "max_seq_len")
         return {"interests": encoder.integer("max_k", 5), "iterations": encoder.integer("num_iters", 3)}
     if kind == "self_attention":
-        encoder.add_note("recmill's has learnt positions and a residual, and is as wide as a step.")
+        encoder.add_note(
+            "recmill's self-attention has learned positions and a residual connection, and is as wide as a step."
+        )
         return {"heads": encoder.integer("num_heads", 8)}
     attention_mlp = encoder.child("attn_mlp")
     attention_mlp.add_note("The attention's activation is PReLU.", "activation")
     spec: Spec = {"hidden": attention_mlp.integers("hidden_units")}
     if kind == "din":
         return spec | {"softmax": True}
-    encoder.add_note("A window gives the sum of its weighted steps, not the mean. Steps past the last make one more.")
+    encoder.add_note(
+        "A window gives the sum of its weighted steps, not the mean. Any remaining steps form one more window."
+    )
     windows: list[int] = []
     for size in encoder.integers("windows_len"):
         windows.append(min(size, length - sum(windows)))

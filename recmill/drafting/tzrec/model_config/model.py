@@ -71,8 +71,8 @@ def _fallback_deepfm(config: Message, model: Message | None, features: FeatureLi
     problem = "recmill does not have this model" if model else "It names no model"
     config.mark_read(*_NON_MODEL_BLOCKS, "num_class")
     (model or config).discard(
-        f"{problem}. In its place, deepfm learns the first label from all features, and takes the mean of a sequence. "
-        "Its groups, losses and metrics are not carried over."
+        f"{problem}. In its place, deepfm is trained on the first label with all features, and pools each "
+        "sequence by its mean. Its groups, losses and metrics are not carried over."
     )
     features.finish(features.declared, ())
     spec = {

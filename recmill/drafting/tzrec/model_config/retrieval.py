@@ -117,7 +117,7 @@ class RetrievalConverter:
         for name in filter(tower.has, ("user_mlp", "hist_seq_mlp")):
             tower.add_note("The user's tower is one MLP, which reads an interest beside the other features.", name)
         if tower.enum("user_seq_combine", ("CONCAT", "SUM"), "SUM") == "SUM" and len(self.tower_features["user"]) > 1:
-            tower.add_note("A step's features lie side by side, as with CONCAT.", "user_seq_combine")
+            tower.add_note("A step's features are concatenated, as with CONCAT.", "user_seq_combine")
         return {"sharpness": self.model.number("simi_pow", 10)}
 
     def _dat(self, towers: dict[str, Message]) -> Spec:
@@ -130,13 +130,14 @@ class RetrievalConverter:
             spec["groups"][f"{side}_augment"] = ids = [name for name in augment_features if self._table_size(name)]
             if ids != augment_features or not ids:
                 reason = (
-                    "Only ids that are no sequence have augmented vectors: this group's, or else the tower's first."
+                    "A sequence cannot have an augmented vector. This group's other id features have "
+                    "them, or else the tower's first."
                 )
                 tower.add_note(reason, "augment_input")
             spec[f"{side}_mimic"] = self.model.number(f"amm_{side[0]}_weight", 0.5)
         self.model.add_note(
-            "An augmented vector is the sum of its ids' own, and is not normalized. Its loss is a mean over the rows, "
-            "so the mimic weights may need other values."
+            "An augmented vector is the sum of one vector for each id, and is not normalized. Its loss "
+            "is a mean over the rows, so the mimic weights may need other values."
         )
         return spec
 
@@ -167,7 +168,7 @@ class RetrievalConverter:
                 self._drop_cross_feature(name)
             else:
                 self._add_to_tower("user", [name])
-        self.model.add_note("The final layers read a vector of the user's and one of the node's, not their features.")
+        self.model.add_note("The final layers read the user's vector and the node's vector, not their features.")
         return {"scorer": self.mlps.sizes(self.model, "final")} | tree_options(self.sampler)
 
     def _is_history(self, group: str) -> bool:
@@ -180,7 +181,7 @@ class RetrievalConverter:
         feature = self.features.declared[self.tzrec_names[name]].message
         if self.tzrec_names[name] in self.groups.encoder_features:
             raise feature.error("a history cannot read the item's columns in recmill. Take it out of its group.")
-        feature.add_note("It reads both the user and the item, and a tower sees one side alone.")
+        feature.add_note("It reads both the user and the item, and a tower can read only one of them.")
         self.groups.used_features.remove(self.tzrec_names[name])
 
     def _table_name(self, name: str) -> str:

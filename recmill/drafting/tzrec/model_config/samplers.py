@@ -17,7 +17,7 @@ _REASONS_FOR_UNUSED_FIELDS = dict.fromkeys(
     ("input_path", "item_input_path", "attr_fields", "attr_delimiter"), _CATALOGUE_REASON
 ) | {
     "user_input_path": "The users are those of the events.",
-    "pos_edge_input_path": "Only the items that a user chose in the same batch are kept from its negatives.",
+    "pos_edge_input_path": "Only the items that a user chose in the same batch are masked as negatives.",
     "num_eval_sample": "recmill evaluates against the whole catalogue.",
     "edge_input_path": "recmill builds its own tree, from the items' vectors.",
     "predict_edge_input_path": "recmill builds its own tree, from the items' vectors.",
@@ -40,7 +40,10 @@ def convert_negatives(model: Message, sampler: Message | None) -> Spec:
         return {}
     spec: Spec = {"in_batch": in_batch, "uniform": sampled_count, "log_q": False}  # TorchEasyRec has no such correction
     if in_batch:
-        model.add_note("The items of all ranks are negatives, each once, and never a row's own.", "in_batch_negative")
+        model.add_note(
+            "The items of all ranks are negatives. Each counts once, and a row's positive item is masked.",
+            "in_batch_negative",
+        )
     if sampler and sampled_count:
         sampler.add_note("All ranks share one draw of this many, which may have items of the batch.", "num_sample")
         if sampler.name in _WEIGHTED_SAMPLERS:
@@ -60,7 +63,7 @@ def hard_negatives(sampler: Message) -> Spec:
             f"There are no hard negatives, as {why}. Name a file of them in retrieval.negatives.hard.", name
         )
         return {}
-    sampler.add_note("Its edges count alike, whatever their weights.", name)
+    sampler.add_note("All its edges count equally, whatever their weights.", name)
     # Its header, such as `userid:int64`, is then read as an edge between two ids that no event has.
     columns = [sampler.text("user_id_field"), sampler.text("item_id_field"), "edge_weight"]
     return {"path": path, "format": "csv", "delimiter": delimiter, "columns": columns, "count": count}

@@ -63,7 +63,7 @@ class TaskConverter:
             task |= {"weight": weight}
         if pareto:
             task["min_weight"] = min(min_weight, weight)
-            tower.add_note("recmill finds Pareto weights in its own way.", "pareto_min_loss_weight")
+            tower.add_note("recmill computes Pareto weights by a different method.", "pareto_min_loss_weight")
         if column := tower.text("sample_weight_name", ""):
             if column not in self.weights:
                 raise tower.error(f"{excerpt(column)} is not in sample_weight_fields.", "sample_weight_name")
@@ -79,10 +79,14 @@ class TaskConverter:
                     "Rows outside the space are left out of this task's metrics too, not only its loss.", name
                 )
                 tower.add_note(
-                    "Its loss is a mean over all rows. For the same pull, divide `weight` by the space's share.", name
+                    "Its loss is a mean over all rows. For the same effect, divide `weight` by the share "
+                    "of rows in the space.",
+                    name,
                 )
             elif weight_in_space != weight_outside:
-                tower.add_note("A row counts wholly or not at all, so all rows count. Use a sample_weight.", name)
+                tower.add_note(
+                    "recmill's spaces have no partial weights, so all rows count. Use a sample_weight.", name
+                )
         return task
 
     def _loss(self, task_config: Message) -> Spec:

@@ -127,7 +127,7 @@ def test_dat_keeps_its_augmented_vectors(convert):
     assert converted.model["groups"] == {"user_augment": ["user"], "item_augment": ["item"]}
     assert (converted.model["user_mimic"], converted.model["item_mimic"]) == (0.25, 0.5)
     assert "also reads user" in converted.reason("user_tower.augment_input")
-    assert "Only ids" in converted.reason("item_tower.augment_input")
+    assert "A sequence cannot have" in converted.reason("item_tower.augment_input")
 
 
 def test_mind_keeps_its_history_and_interests(convert):

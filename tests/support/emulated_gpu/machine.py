@@ -63,6 +63,8 @@ class EmulatedGpu:
 class Stream(torch.Stream):
     """Stands in for `torch.cuda.Stream`."""
 
+    gpu: EmulatedGpu
+
     def __new__(cls, gpu):
         stream = super().__new__(cls, CPU)
         stream.gpu = gpu

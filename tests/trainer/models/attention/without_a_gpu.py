@@ -12,7 +12,7 @@ from trainer.models.attention import dense, fused
 SHARED_MEMORY_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448}  # by compute capability
 # A variant takes seconds to compile, so they are spread over the GPUs. Those that need the most shared memory, with
 # heads of 128, go to the GPUs that have the least.
-COMPILED_VARIANTS = {
+COMPILED_VARIANTS: dict[int, list[tuple]] = {
     80: [("tf32", 64, {"biased": True})],
     86: [(torch.float32, 128, {})],
     89: [(torch.bfloat16, 128, {})],

@@ -66,6 +66,7 @@ nav:
           - how-to/own-feature.md
       - Models:
           - how-to/choose-a-model.md
+          - how-to/model-inputs.md
           - how-to/several-labels.md
           - how-to/build-a-recommender.md
           - how-to/long-histories.md
@@ -107,7 +108,7 @@ nav:
       - concepts/limits.md
       - concepts/glossary.md
   - Reference:
-      - reference/commands.md
+      - Commands: reference/commands.md
       - Pipeline file:
           - reference/pipeline/index.md
           - name: reference/pipeline/name.md
@@ -135,14 +136,15 @@ nav:
           - semantic_ids: reference/pipeline/semantic_ids.md
           - stream: reference/pipeline/stream.md
           - airflow: reference/pipeline/airflow.md
-      - reference/feature-types.md
-      - reference/model-types.md
+      - Feature types: reference/feature-types.md
+      - Model types: reference/model-types.md
       - reference/expressions.md
       - reference/input-files.md
       - reference/metrics.md
-      - reference/python.md
+      - Python API: reference/python.md
       - reference/http-api.md
       - reference/stored-formats.md
+      - reference/semantic-id-files.md
   - Results: results.md
   - Development:
       - development/contributing.md

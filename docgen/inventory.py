@@ -3,16 +3,17 @@
 import pkgutil
 from dataclasses import dataclass
 
-from airflow_dags.recmill_airflow.settings import Settings
 from docgen.keys import Key, class_docstring, keys_of
 from docgen.value_schemas import reference
 from features.config.pipeline import DataPipeline
 from features.config.pipeline_file import SECTIONS
 from features.operators.point_in_time import timeline
 from features.operators.registry import FEATURE_TYPES
-from trainer.config.pipeline import _ModelSections
+from trainer.config.pipeline import ModelSections
 from trainer.families.registry import MODEL_CLASSES
 
+# airflow_dags is a DAGs folder and not a package, so mypy would find a plain import's file under two names.
+AirflowSettings = pkgutil.resolve_name("airflow_dags.recmill_airflow.settings:Settings")
 _FEATURES_FROM = """\
 The path of another pipeline file. This pipeline then trains on the days that the other one builds, and builds none.
 Use it to try another model on a production pipeline's features without running Spark again.
@@ -39,9 +40,9 @@ class Variant:
 
 def top_level_keys() -> list[Key]:
     """Returns the keys in the order of `SECTIONS`."""
-    keys = {key.name: key for section in (DataPipeline, _ModelSections) for key in keys_of(section)}
+    keys = {key.name: key for section in (DataPipeline, ModelSections) for key in keys_of(section)}
     keys["features_from"] = Key("features_from", _FEATURES_FROM, {"type": "string"})
-    keys["airflow"] = Key("airflow", "", reference(Settings.__name__), section=Settings)
+    keys["airflow"] = Key("airflow", "", reference(AirflowSettings.__name__), section=AirflowSettings)
     return [keys[name] for name in SECTIONS]
 
 
@@ -51,7 +52,7 @@ def feature_types() -> list[Variant]:
     for name, feature_class in FEATURE_TYPES.items():
         keys = keys_of(feature_class)
         if feature_class is timeline.TimelineFeature:  # the class is of the features that an entry expands to
-            keys = tuple(key for key in keys if key.name in timeline._ENTRY_OPTIONS)
+            keys = tuple(key for key in keys if key.name in timeline.ENTRY_OPTIONS)
         variants.append(Variant(name, class_docstring(feature_class), keys))
     return variants
 

@@ -21,7 +21,6 @@ from trainer.config.sections.model import InputEncoderSpec
 SectionClass = type[BaseModel]
 _LISTED_LAST = (FileLayout, Encoding, InputEncoderSpec)
 """Base classes whose keys matter less to a reader than those of their subclasses."""
-_INTERNAL = {"loaded", "fitted", "stepped", "code", "lanes", "timeline", "Settings.name", "Settings.path"}
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,6 @@ def keys_of(section: SectionClass) -> tuple[Key, ...]:
     """Returns the keys in the order in which to list them. Fields marked `SkipJsonSchema` are left out."""
     keys = []
     for name, schema in field_schemas(section).items():
-        if {name, f"{section.__name__}.{name}"} & _INTERNAL:
-            continue
         field = section.model_fields[name]
         owners = [base for base in section.__mro__ if name in inspect.get_annotations(base)]
         docstring = next(filter(None, (_field_docstrings(owner).get(name) for owner in owners)), "")

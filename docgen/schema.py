@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from docgen.inventory import Variant, feature_types, model_types, top_level_keys
 from docgen.keys import Key, SectionClass, class_docstring, keys_of
 from docgen.value_schemas import NULL, TEXT, Schema, any_of, list_of, reference, shorthand_key
-from features.config.features_from import _ALLOWED_DATA_SECTIONS
+from features.config.features_from import ALLOWED_DATA_SECTIONS
 from features.config.pipeline_file import DATA_SECTIONS
 from features.operators.base import Feature
 from features.runtime.sections import TypedSection
@@ -36,7 +36,7 @@ def pipeline_schema() -> Schema:
         "properties": {"features": keys["features"].schema},
     }
     reads_features = {
-        "properties": {name: NULL for name in DATA_SECTIONS if name not in _ALLOWED_DATA_SECTIONS}
+        "properties": {name: NULL for name in DATA_SECTIONS if name not in ALLOWED_DATA_SECTIONS}
         | {"features": any_of(list_of(TEXT), NULL)}
     }
     return {

@@ -6,7 +6,7 @@ Pydantic cannot see what a `mode="before"` validator accepts, so each shorthand 
 from collections.abc import Callable
 from typing import Any, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ByteSize
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
@@ -17,6 +17,8 @@ DEFINITIONS = "#/definitions/"
 TEXT: Schema = {"type": ["string", "number"]}
 """Sections read a number as text where they expect text."""
 NULL: Schema = {"type": "null"}
+SIZE: Schema = {"type": ["string", "number"], "pattern": r"^\s*\d*\.?\d+\s*\w*$", "minimum": 0}
+"""A `ByteSize`: a number of bytes, or text with a unit."""
 
 
 def any_of(*schemas: Schema) -> Schema:
@@ -90,6 +92,10 @@ class _Generator(GenerateJsonSchema):
     def tuple_schema(self, schema: core_schema.TupleSchema) -> Schema:
         array = super().tuple_schema(schema)
         return {"items" if keyword == "prefixItems" else keyword: value for keyword, value in array.items()}
+
+    def function_after_schema(self, schema: core_schema.AfterValidatorFunctionSchema) -> Schema:
+        is_size = getattr(schema["function"]["function"], "__self__", None) is ByteSize
+        return dict(SIZE) if is_size else super().function_after_schema(schema)
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
         validated = super().function_before_schema(schema)

@@ -1,6 +1,10 @@
-"""recmill: from raw event logs to a registered recommendation model, from one pipeline file.
+"""Use `import recmill` to score with a trained model, to read the store in your training loop, or to try features.
 
-The names in `__all__` are the whole Python interface. The packages `features`, `spark_jobs` and `trainer` are internal.
+These names are the whole Python interface. All other modules are internal, including the packages `features`,
+`spark_jobs` and `trainer`. Building features and training are done with the `recmill` command.
+
+Wherever a function takes rows, they can be a pyarrow table, a pandas data frame, a dict of columns or a list of
+dicts.
 """
 
 from collections.abc import Sequence
@@ -22,24 +26,60 @@ __all__ = ["Model", "RecmillError", "load_model", "read", "transform"]
 
 
 class Model(Protocol):
-    """An exported model, as `load_model` returns it. Rows are raw events: a list of dicts, or a data frame."""
+    """A trained model, as `load_model` returns it.
+
+    It takes raw rows and computes their features as in training. It carries the side tables and the point-in-time
+    values, and looks them up for a row that lacks them. In a list of dicts this is decided for each dict, whatever
+    the others contain.
+    """
 
     def predict(self, rows: Any) -> "pa.Table":
-        """Returns a table with each raw row's `score`, and a `score_<task>` for each task if there are several."""
+        """Returns a pyarrow table with a `score` for each row.
+
+        A model with several tasks also gives a column `score_TASK` for each. A retrieval model's score is a
+        similarity, not a probability.
+
+        ```python
+        scores = model.predict([{"user": "u1", "item": "sku-7", "position": 1}])
+        print(scores["score"].to_pylist())
+        ```
+        """
         ...
 
     def recommend(self, rows: Any, k: int = 10, **options: Any) -> "pa.Table":
-        """Returns a table with each user's `items` and their `scores`, best first. It needs a retrieval model.
+        """Returns a pyarrow table with the lists `items` and `scores` for each user, best first.
 
-        The options are `exclude` (item ids for each row), `keep_seen`, `ranker` (a model) and `candidates`.
+        It needs a retrieval model. Item ids are returned as strings.
+
+        - `rows`: a row for each user, with the columns that the user's features read.
+        - `k`: the number of items for each user.
+        - `exclude`: for each row, a list of item ids to leave out.
+        - `keep_seen`: if true, items that the user has seen are allowed despite `retrieval.exclude_seen`.
+        - `ranker`: a loaded ranking model that reorders the retrieved items.
+        - `candidates`: how many retrieved items the ranker is given.
+
+        ```python
+        top = model.recommend([{"user": "u1"}], k=5, exclude=[["sku-7"]])
+        print(top["items"].to_pylist())
+        ```
         """
         ...
 
 
 def transform(features: dict[str, dict[str, Any]], table: Any) -> "pa.Table":
-    """Computes stateless features, written as in a pipeline file, without Spark.
+    """Computes features for some rows, without Spark or a store, and returns them as a pyarrow table.
 
-    The columns are those of a partition, except that a ZCH feature has only `<name>__key`: there is no ZCH map.
+    Use it to see what a feature definition does. It works for features that need neither fitting nor earlier
+    events. The columns are those of a partition, except that a ZCH feature gives only its hashed id, `NAME__key`,
+    because there is no ZCH map.
+
+    - `features`: a dict like the `features` section of a pipeline file.
+    - `table`: the raw rows.
+
+    ```python
+    features = {"price": {"type": "raw", "boundaries": [10, 100]}}
+    print(recmill.transform(features, {"price": [5, 50, 500]}).to_pydict())
+    ```
     """
     environment.require_unshadowed("features")
     from features.config.feature_set import FeatureSet
@@ -61,9 +101,18 @@ def load_model(
     memory: Sequence[float | str] | None = None,
     devices: Sequence[str] | None = None,
 ) -> Model:
-    """Opens a model by its MLflow URI, such as `models:/shop@champion`, or from a folder. Needs no Spark or Java.
+    """Loads a trained model for scoring, and returns it as a `Model`. It needs neither Spark nor Java.
 
-    With `memory` (GiB for each device, or sizes such as "512MiB") or `devices`, its tables are sharded.
+    - `uri`: an MLflow model URI, such as `models:/shop@champion`, or the folder of an exported model.
+    - `tracking_uri`: the MLflow server or database that has the model. By default it is MLflow's current one.
+    - `memory`: to shard the embedding tables, how much memory to use on each device, in GiB or as in `"512MiB"`.
+    - `devices`: the device for each shard, such as `["cuda:0", "cpu"]`.
+
+    Loading a model runs any Python classes that its pipeline file named, so load only models that you trust.
+
+    ```python
+    model = recmill.load_model("models:/shop@champion", tracking_uri="sqlite:///mlflow.db")
+    ```
     """
     environment.require_scoring(sharded=bool(memory or devices))
     from trainer.sharded_serving.devices import ShardDevices
@@ -84,9 +133,38 @@ def read(
     overrides: Sequence[str] = (),
     **settings: Any,
 ) -> "Batches":
-    """An iterator of torchrec batches over all rows of the days from `start` to `end`, for a training loop of your own.
+    """Returns an iterator of torchrec batches over days of the store, for a training loop that you write.
 
-    `settings` are those of `train:` that concern reading, such as `batch_size` (over all ranks) and `shuffle`.
+    It yields every row of those days: there is no holdout.
+
+    - `pipeline`: the path of the pipeline file.
+    - `start`, `end`: the first and the last day, as dates or `YYYY-MM-DD`. By default it reads all days.
+    - `features`: the names of the features to read. By default it reads all.
+    - `rank`, `world_size`: which part of each batch this process gets. By default they come from `torch.distributed`.
+    - `position`: the `position` of a batch, to continue after it. Keep the settings; the number of ranks may differ.
+    - `overrides`: a list of `KEY=VALUE` strings, as for `--set`.
+    - `settings`: any of the `train` keys `batch_size` (over all ranks), `batch_cost`, `shuffle`, `shuffle_days`,
+      `epochs`, `seed` and `sample_weight`. The pipeline file's values are the defaults.
+
+    ```python
+    batches = recmill.read("pipeline.yaml", "2025-03-01", "2025-03-07", batch_size=4096)
+    for batch in batches:
+        print(batch.sparse_features, batch.dense_features, batch.labels)
+    ```
+
+    The iterator has `tables` (each embedding table's number of rows and its features), `dense` (each numeric
+    feature's width, in order) and `close()`, which stops reading early. A batch is a
+    `torchrec.datasets.utils.Batch` with:
+
+    - `sparse_features`: a `KeyedJaggedTensor` of embedding rows. Pool it by sum, with its weights if it has any; they
+      already account for mean pooling.
+    - `dense_features`: the numeric features.
+    - `labels`: the first task's label. `all_labels` has every label by name, with NaN for null.
+    - `weights`: each row's weight. It is 0 for padding and for a null label. All ranks get batches of the same size.
+    - `row_ids`: each row's id in the store, or -1 for padding.
+    - `day`: the day whose ZCH maps apply.
+    - `new_rows`: for each table, the rows that were given to a new id since the previous batch. Reinitialize them.
+    - `position`: where to resume after this batch.
     """
     environment.require_training()
     from features.columns.days import Days

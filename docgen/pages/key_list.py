@@ -1,28 +1,34 @@
 """Writes a section's keys, each under a heading that has its dotted path, and then the keys nested in it."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 from docgen.keys import Key, SectionClass, class_docstring, keys_of
-from docgen.pages.markdown import anchor, blocks, series
+from docgen.pages.markdown import anchor, blocks, first_sentence, series
 from docgen.pages.values import type_and_default
-from docgen.value_schemas import Schema, shorthand_key
+from docgen.value_schemas import Schema
 from features.io.file_layout import FileLayout
 from features.runtime.sections import TypedSection
 from trainer.config.sections.tasks import Loss
 
 
 class KeyList:
-    """The keys under `path`. A section that occurs in several places is written out at the shallowest one."""
+    """The keys under `path`. A section that occurs in several places is written out at the shallowest one.
 
-    def __init__(self, path: str, keys: Sequence[Key], section: SectionClass | None = None) -> None:
-        self._path, self._keys, self._section = path, keys, section
+    `heading` is the format of a key's heading, given its dotted path.
+    """
+
+    def __init__(
+        self, path: str, keys: Sequence[Key], section: SectionClass | None = None, heading: str = "`{}`"
+    ) -> None:
+        self._path, self._keys, self._section, self._heading = path, keys, section, heading
         self._path_by_section: dict[SectionClass, str] = {}
         queue = deque((path, key) for key in keys)
         while queue:
             parent, key = queue.popleft()
             if key.section and key.section not in self._path_by_section:
-                self._path_by_section[key.section] = f"{parent}.{key.name}"
+                self._path_by_section[key.section] = _joined(parent, key)
                 queue.extend((path_of_items(parent, key), nested) for nested in keys_of(key.section))
 
     def markdown(self, level: int) -> str:
@@ -37,8 +43,8 @@ class KeyList:
         for key in keys:
             if key in file_keys:
                 continue
-            key_path = f"{path}.{key.name}"
-            yield f"{'#' * min(level, 6)} `{key_path}`"
+            key_path = _joined(path, key)
+            yield f"{'#' * level} {self._heading.format(key_path)}"
             yield type_and_default(key) + _applicable_types(key, section)
             if not key.section:
                 yield key.description
@@ -46,30 +52,39 @@ class KeyList:
                     yield _losses()
             elif (first_path := self._path_by_section[key.section]) != key_path:
                 yield key.description
-                yield f"It has the same keys as [`{first_path}`](#{anchor(first_path)})."
+                yield f"It has the same keys as [`{first_path}`](#{anchor(self._heading.format(first_path))})."
             else:
                 yield section_introduction(key)
                 yield from self._entries(path_of_items(path, key), keys_of(key.section), key.section, level + 1)
 
 
 def section_introduction(key: Key) -> str:
-    """Returns the key's description, then that of its section and the section's shorthand."""
+    """Returns the docstrings of the key and of its section. Where both open with the same statement, it stands once."""
     if not key.section:
         return key.description
-    text = blocks(key.docstring, class_docstring(key.section))
-    short_key = shorthand_key(key.section)
-    if short_key and not any(words in text for words in ("short for", " alone", "in place of the")):
-        return blocks(text, f"To set only `{short_key}`, write its value in place of the section.")
-    return text
+    summary, _, details = class_docstring(key.section).partition("\n\n")
+    opening = first_sentence(key.docstring)
+    if 2 * len(_long_words(opening) & _long_words(summary)) >= len(_long_words(opening)):
+        after_opening = re.sub(r"\s+".join(map(re.escape, opening.split())), "", key.docstring, count=1)
+        return blocks(summary, after_opening.strip(), details)
+    return blocks(key.docstring, summary, details)
+
+
+def _long_words(text: str) -> set[str]:
+    return set(re.findall(r"\w{4,}", text.lower()))
 
 
 def path_of_items(parent: str, key: Key) -> str:
     """Returns the path under which a section's keys are. `N` stands for a list's index, and `NAME` for a name."""
-    path = f"{parent}.{key.name}".removeprefix(".")
+    path = _joined(parent, key)
     choices: list[Schema] = key.schema.get("anyOf", [key.schema])
     if any(isinstance(choice.get("additionalProperties"), dict) for choice in choices):
         return f"{path}.NAME"
     return f"{path}.N" if any("items" in choice for choice in choices) else path
+
+
+def _joined(parent: str, key: Key) -> str:
+    return f"{parent}.{key.name}" if parent else key.name
 
 
 def _applicable_types(key: Key, section: SectionClass | None) -> str:

@@ -1,7 +1,6 @@
 """The pages of the feature types and of the model types. Each type has a heading, whose anchor is its name."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from docgen.inventory import Variant, feature_types, model_types
 from docgen.keys import Key, keys_of
@@ -13,6 +12,7 @@ from trainer.families.registry import family_of
 
 _MIN_TYPES_SHARING = 3
 """A key that this many types inherit is described once, at the end of the page."""
+_SHARED_HEADING = "`{}` (shared)"
 
 
 def feature_types_page() -> str:
@@ -45,31 +45,18 @@ def _changed_defaults(variant: Variant) -> str:
 
 
 def _page(name: str, variants: list[Variant], common_keys: tuple[Key, ...], note: Callable[[Variant], str]) -> str:
-    type_keys = {variant.name: [key for key in variant.keys if key not in common_keys] for variant in variants}
-    types_by_key: dict[tuple[type | None, str], list[str]] = defaultdict(list)
-    for type_name, keys in type_keys.items():
-        for key in keys:
-            types_by_key[key.owner, key.name].append(type_name)
-
-    shared: dict[str, tuple[Key, list[str]]] = {}  # by heading
-
-    def shared_heading(key: Key) -> str | None:
-        types = types_by_key[key.owner, key.name]
-        if len(types) < _MIN_TYPES_SHARING or shared.setdefault(f"`{key.name}`", (key, types))[0] != key:
-            return None
-        return f"`{key.name}`"
-
-    def entry(variant: Variant) -> Iterator[str]:
-        keys = type_keys[variant.name]
-        yield f"## {variant.name}"
-        yield variant.description
-        if shared_keys := [key for key in keys if shared_heading(key)]:
-            links = series(f"[`{key.name}`](#{anchor(f'TYPE.{key.name}')})" for key in shared_keys)
-            yield f"It takes the shared {'keys' if len(shared_keys) > 1 else 'key'} {links}."
-        yield note(variant)
-        yield KeyList(variant.name, [key for key in keys if key not in shared_keys]).markdown(4)
-
-    entries = [block for variant in variants for block in entry(variant)]
+    """`common_keys` are left to another page, and `note` gives a further paragraph for a type."""
+    shared = _shared_keys([key for variant in variants for key in variant.keys if key not in common_keys])
+    entries = []
+    for variant in variants:
+        particular = [key for key in variant.keys if key not in common_keys and key not in shared]
+        entries += [
+            f"## {variant.name}",
+            variant.description,
+            _links_to_shared([key for key in variant.keys if key in shared]),
+            note(variant),
+            KeyList("", particular, heading=f"`{{}}` ({variant.name})").markdown(4),
+        ]
     rows = [(f"[`{variant.name}`](#{variant.name})", first_sentence(variant.description)) for variant in variants]
     return blocks(
         introduction(name),
@@ -77,5 +64,21 @@ def _page(name: str, variants: list[Variant], common_keys: tuple[Key, ...], note
         *entries,
         "## Shared keys",
         "Several types take each of these keys. A type's entry above lists those that it takes.",
-        KeyList("TYPE", [key for key, _ in shared.values()]).markdown(4),
+        KeyList("", shared, heading=_SHARED_HEADING).markdown(4),
     )
+
+
+def _shared_keys(keys: list[Key]) -> list[Key]:
+    """Returns the keys that occur often enough to be described once. Of several with one name, it takes the first."""
+    shared: dict[str, Key] = {}
+    for key in keys:
+        if keys.count(key) >= _MIN_TYPES_SHARING:
+            shared.setdefault(key.name, key)
+    return list(shared.values())
+
+
+def _links_to_shared(keys: list[Key]) -> str:
+    if not keys:
+        return ""
+    links = series(f"[`{key.name}`](#{anchor(_SHARED_HEADING.format(key.name))})" for key in keys)
+    return f"It takes the shared {'keys' if len(keys) > 1 else 'key'} {links}."

@@ -9,29 +9,26 @@ from pydantic_core import to_jsonable_python
 
 from docgen.keys import Key
 from docgen.pages.markdown import series
-from docgen.value_schemas import NULL, Schema
+from docgen.value_schemas import NULL, SIZE, Schema, shorthand_key
 from features.runtime.sections import TypedSection
 
 _NOUNS = {
-    "string": ("text", "texts"),
+    "string": ("string", "strings"),
     "integer": ("integer", "integers"),
     "number": ("number", "numbers"),
-    "boolean": ("`true` or `false`", "booleans"),
+    "boolean": ("boolean", "booleans"),
     "object": ("mapping", "mappings"),
 }
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_LARGEST_BOUND_SHOWN = 2**50
-"""Larger bounds only say that a value fits 64 bits."""
+_LARGEST_BOUND_SHOWN = 2**31 - 1
+"""Larger bounds only guard against overflow."""
 
 
 def type_and_default(key: Key) -> str:
     """Returns a line such as "**Type:** integer > 0 · **Default:** `256`"."""
-    if isinstance(key.default, ByteSize) or "ByteSize" in _annotation_text(key):
-        words = "size, in bytes or with a unit such as `500MB`"
-        if "list[" in _annotation_text(key):
-            words += ", or a list of sizes"
-    else:
-        words = _words(key.schema)
+    words = _words(key.schema)
+    if key.section and (short_key := shorthand_key(key.section)):
+        words += f", or just the value of `{short_key}`"
     if key.default is not None and NULL in key.schema.get("anyOf", ()):
         words += ", or `null`"
     parts = [f"**Type:** {words}"]
@@ -51,12 +48,10 @@ def yaml_value(value: Any) -> str:
         return f"[{', '.join(map(yaml_value, value))}]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {yaml_value(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     is_plain_word = isinstance(value, str) and re.fullmatch(r"[\w-]*[A-Za-z][\w-]*", value)
     return value if is_plain_word else json.dumps(value)
-
-
-def _annotation_text(key: Key) -> str:
-    return str(key.owner.model_fields[key.name].annotation) if key.owner and issubclass(key.owner, BaseModel) else ""
 
 
 def _default(value: Any) -> str:
@@ -72,9 +67,11 @@ def _default(value: Any) -> str:
 
 
 def _words(schema: Schema, plural: bool = False) -> str:
+    if schema.get("pattern") == SIZE["pattern"]:
+        return "sizes" if plural else "size (bytes, or with a unit, as in `500MB`)"
     if "anyOf" in schema:
-        choices = dict.fromkeys(_words(choice, plural) for choice in schema["anyOf"] if choice != NULL)
-        return ", or ".join(choices) if len(choices) > 2 else " or ".join(choices)
+        choices = list(dict.fromkeys(_words(choice, plural) for choice in schema["anyOf"] if choice != NULL))
+        return ", or ".join(choices) if " " in choices[0] else series(choices, "or")
     if "enum" in schema or "const" in schema:
         return series((f"`{yaml_value(value)}`" for value in schema.get("enum") or [schema["const"]]), "or")
     if "$ref" in schema:
@@ -93,7 +90,8 @@ def _words(schema: Schema, plural: bool = False) -> str:
 
 
 def _range(schema: Schema) -> str:
-    bounds = {sign: schema[name] for name, sign in _BOUNDS.items() if schema.get(name, 2**63) < _LARGEST_BOUND_SHOWN}
+    bounds = {sign: schema[name] for name, sign in _BOUNDS.items() if name in schema}
+    bounds = {sign: bound for sign, bound in bounds.items() if bound <= _LARGEST_BOUND_SHOWN}
     if bounds.keys() == {"≥", "≤"}:
         words = f" from {bounds['≥']:,} to {bounds['≤']:,}"
     else:

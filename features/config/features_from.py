@@ -7,12 +7,12 @@ from features.config.feature_set import FeatureSet
 from features.config.pipeline_file import DATA_SECTIONS, PipelineFile
 from features.runtime.errors import RecmillError, did_you_mean
 
-_ALLOWED_DATA_SECTIONS = ("name", "features", "retention")
+ALLOWED_DATA_SECTIONS = ("name", "features", "retention")
 
 
 def read_upstream_file(file: PipelineFile) -> PipelineFile:
     """Reads the file that `features_from` names."""
-    if misplaced := [key for key in file.sections(DATA_SECTIONS) if key not in _ALLOWED_DATA_SECTIONS]:
+    if misplaced := [key for key in file.sections(DATA_SECTIONS) if key not in ALLOWED_DATA_SECTIONS]:
         raise RecmillError(
             f"{file.path.name}: with features_from, `{misplaced[0]}` comes from the other pipeline. Remove it."
         )

@@ -1,4 +1,4 @@
-"""Starts the job behind each command. docs/commands.md describes their options and results.
+"""Starts the job behind each command. The help texts in `recmill.cli` describe their options and results.
 
 Each function checks its arguments and the installation, and only then imports Spark or torch, which takes seconds.
 """

@@ -1,19 +1,23 @@
 """The command line: it parses options, calls `recmill.api` and prints.
 
+A command's docstring is both its `--help` and its entry in docs/reference/commands.md.
+
 Imports are inside the functions throughout, so that --help and a mistake in the pipeline file answer at once.
 """
 
 import gc
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from recmill import environment
 from recmill.cli import daily, first_steps, gates, retrieval, scoring, upkeep
 
 HELP_PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Starting": {
+    "Getting started": {
         "demo": first_steps.demo,
         "init": first_steps.init,
         "check": first_steps.check,
@@ -30,7 +34,7 @@ HELP_PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "forget": upkeep.forget,
         "ui": upkeep.ui,
     },
-    "Gates": {
+    "Quality and promotion": {
         "ready": gates.ready,
         "quality": gates.quality,
         "accept": gates.accept,
@@ -38,7 +42,7 @@ HELP_PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "rollback": gates.rollback,
         "compare": gates.compare,
     },
-    "Scoring": {
+    "Scoring and serving": {
         "predict": scoring.predict,
         "serve": scoring.serve,
         "score": scoring.score,
@@ -49,19 +53,30 @@ HELP_PANELS: dict[str, dict[str, Callable[..., None]]] = {
     "Retrieval": {"recommend": retrieval.recommend, "semantic-ids": retrieval.semantic_ids},
 }
 
+
+class MarkdownHelpCommand(TyperCommand):
+    """A command whose help is Markdown. Setting that for the whole app would slow down `recmill --help`."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.rich_markup_mode = "markdown"
+
+
 app = typer.Typer(
-    help="From raw event logs to a registered recommendation model, from one pipeline file. Try: recmill demo",
+    help="Turn raw event logs into a trained and served recommendation model, as one pipeline file describes.\n\n"
+    "Begin with `recmill demo`, or with `recmill init events.csv` for your data. "
+    "`recmill COMMAND --help` explains a command and gives an example.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for panel, functions in HELP_PANELS.items():
     for name, function in functions.items():
-        app.command(name, rich_help_panel=panel)(function)
+        app.command(name, cls=MarkdownHelpCommand, rich_help_panel=panel)(function)
 
-data_app = typer.Typer(help="Public data sets, each with an example pipeline.", no_args_is_help=True)
-data_app.command("get")(first_steps.get_data)
-app.add_typer(data_app, name="data", rich_help_panel="Starting")
+data_app = typer.Typer(help="Download public data sets, each with example pipeline files.", no_args_is_help=True)
+data_app.command("get", cls=MarkdownHelpCommand)(first_steps.get_data)
+app.add_typer(data_app, name="data", rich_help_panel="Getting started")
 
 
 def main() -> None:

@@ -21,10 +21,17 @@ from recmill.cli.options import (
     parse_days,
 )
 
-Rebuild = Annotated[bool, typer.Option("--rebuild", help="Build days again even if they are done.")]
-Refit = Annotated[bool, typer.Option("--refit", help="Fit vocabularies, quantiles and constants again, and rebuild.")]
-Restart = Annotated[bool, typer.Option("--restart", help="Train a new model, not from the last checkpoint.")]
-STREAM_START_HELP = "model (where its data ends), earliest, latest, a time, or offsets such as 0:1200,1:980."
+Rebuild = Annotated[bool, typer.Option("--rebuild", help="Build the days again even if they are up to date.")]
+Refit = Annotated[
+    bool, typer.Option("--refit", help="Fit vocabularies, quantiles and normalizers again, and rebuild the days.")
+]
+Restart = Annotated[
+    bool, typer.Option("--restart", help="Train a new model from scratch. Earlier checkpoints and versions are kept.")
+]
+STREAM_START_HELP = (
+    "Where to start if the stream has no checkpoint: `model` (where the champion's data ends), `earliest`, `latest`, "
+    "a time such as `2025-03-17T08:00`, or each partition's offset, as in `0:1200,1:980`."
+)
 
 
 def run(
@@ -41,7 +48,23 @@ def run(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Build features, train and promote."""
+    """Run the whole daily loop: build features, check them, train and promote.
+
+    It does what these commands do, in order: `fg --mend`, `quality`, `train` and `promote`. If the champion stays,
+    it ends with `refresh`. Run it again when a new day of data has arrived, and it continues from where it stopped.
+
+    With `--date`, it is not an error if there are too few days to train on yet. No version is registered then.
+
+    For example:
+
+    ```sh
+    recmill run pipeline.yaml
+    recmill run pipeline.yaml --date 2025-03-15
+    ```
+
+    With `--json`, it prints the keys of `recmill train`, and `promoted`, `champion` and `alert` from `recmill
+    promote`.
+    """
     with running_command(as_json, verbose) as result:
         result.update(
             commands.run(
@@ -65,7 +88,8 @@ def fg(
     rebuild: Rebuild = False,
     refit: Refit = False,
     mend: Annotated[
-        bool, typer.Option("--mend", help="Also rebuild stored days that have gained rows or are stale.")
+        bool,
+        typer.Option("--mend", help="Besides the given days, recompute those that have gained late rows or are stale."),
     ] = False,
     dry_run: DryRun = False,
     master: Master = "local[*]",
@@ -73,7 +97,27 @@ def fg(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Build features and ZCH maps into daily partitions, with Spark."""
+    """Generate features: turn raw events into daily partitions and ZCH maps, with Spark.
+
+    Without a date, it builds the new days that have ended, the days that have gained late rows, and the days that
+    are stale because an earlier day changed. With dates, it builds those among them that are new or out of date.
+    After a change to the source, labels or features, it stops and names the change until you add `--rebuild`.
+
+    To choose the master and deploy mode with spark-submit, run the same job as `spark-submit spark_jobs/fg.py
+    --config pipeline.yaml`. That script also has `--check`, which tests the executors instead of building.
+
+    For example:
+
+    ```sh
+    recmill fg pipeline.yaml
+    recmill fg pipeline.yaml --date 2025-03-04 --mend
+    recmill fg pipeline.yaml --rebuild --dry-run
+    ```
+
+    With `--json`, it prints `days`, `rows`, `duplicates`, `labelled` (the days whose late labels were filled in),
+    `tables` and `stale`. With `--dry-run` it prints `days`, `reasons`, `outdated`, `searches` (whether it would
+    read the source to find new days) and `refused`.
+    """
     with running_command(as_json, verbose) as result:
         pipeline = commands.load_pipeline(file, overrides)
         days = parse_days(date, start, end)
@@ -86,24 +130,56 @@ def train(
     start: Start = None,
     end: End = None,
     restart: Restart = False,
-    rewind: Annotated[bool, typer.Option("--rewind", help="Go back to before the days that were rebuilt.")] = False,
+    rewind: Annotated[
+        bool, typer.Option("--rewind", help="Go back to a checkpoint from before the days that were rebuilt.")
+    ] = False,
     init_from: Annotated[
-        str | None, typer.Option(metavar="NAME[@N]", help="Fine-tune from a checkpoint of this model, or folder.")
+        str | None,
+        typer.Option(
+            metavar="NAME[@N]",
+            help="Fine-tune from the newest checkpoint of the pipeline NAME, or of a folder. Add @7 or @best "
+            "to choose a checkpoint.",
+        ),
     ] = None,
     fresh_optimizer: Annotated[
-        bool, typer.Option("--fresh-optimizer", help="With --init-from, load only the weights.")
+        bool,
+        typer.Option("--fresh-optimizer", help="With --init-from, load the weights but not the optimizer's state."),
     ] = False,
     scheduled: Annotated[
-        bool, typer.Option("--scheduled", help="Run the quality gates on new days first. Do not fail on too few days.")
+        bool,
+        typer.Option(
+            "--scheduled",
+            help="For schedulers: run the quality gate on new days first. If there are too few days to train "
+            "on, succeed without a version.",
+        ),
     ] = False,
     nproc: Nproc = 1,
-    spark: Annotated[bool, typer.Option("--spark", help="Run the ranks on Spark's executors.")] = False,
-    master: Annotated[str | None, typer.Option(help="Spark's master, for --spark.", show_default="Spark's own")] = None,
+    spark: Annotated[bool, typer.Option("--spark", help="Run the training processes on Spark's executors.")] = False,
+    master: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The Spark master. It implies --spark.", show_default="Spark's setting"),
+    ] = None,
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Continue from the last checkpoint, score the holdout and register a model version."""
+    """Train on the days in the store, evaluate on the holdout, and register a model version.
+
+    It continues from the newest checkpoint, so it trains only on rows that the model has not seen. The new version
+    is not served until `recmill promote` makes it the champion.
+
+    For example:
+
+    ```sh
+    recmill train pipeline.yaml
+    recmill train pipeline.yaml --restart --nproc 2
+    ```
+
+    With `--json`, it prints `metrics`, `slices`, `days` (each day's metrics before it was trained on),
+    `trained_rows`, `eval_rows`, `export`, `held` (the broken days that stop training from going further), `run_id`
+    and `version`. Feature selection adds `selection`. Tables or readers outside the trainer add `usage`, and Ray
+    adds `restarts`.
+    """
     with running_command(as_json, verbose) as result:
         result.update(
             commands.train(
@@ -126,18 +202,38 @@ def evaluate(
     file: PipelinePath,
     date: Annotated[
         str | None,
-        typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all rows that the model has not trained on."),
+        typer.Option(metavar="YYYY-MM-DD", help="Evaluate on this day only."),
     ] = None,
     start: Start = None,
     end: End = None,
-    version: Annotated[int | None, typer.Option(min=1, help="A registered version.", show_default="the newest")] = None,
-    checkpoint: Annotated[str | None, typer.Option(metavar="N", help="A checkpoint: a number, latest or best.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="URI", help="Any MLflow model of recmill's.")] = None,
+    version: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The registered version to evaluate.", show_default="the newest"),
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="N", help="The checkpoint to evaluate: its number, latest or best.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="URI", help="The MLflow URI of a recmill model to evaluate.")
+    ] = None,
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Score a version or a checkpoint on days of the store."""
+    """Compute the metrics of a model version or a checkpoint on days in the store.
+
+    By default it evaluates the newest version on all the rows that it has not trained on. Give at most one of
+    `--version`, `--checkpoint` and `--model`.
+
+    For example:
+
+    ```sh
+    recmill eval pipeline.yaml
+    recmill eval pipeline.yaml --version 3 --date 2025-03-14
+    ```
+
+    With `--json`, it prints `metrics`, `slices`, `eval_rows`, `model`, `days` and `trained_days`.
+    """
     with running_command(as_json, verbose) as result:
         from features.runtime.errors import RecmillError
         from recmill.cli.views.metrics import show_metrics
@@ -156,14 +252,33 @@ def stream(
     start: Annotated[
         str | None, typer.Option("--from", metavar="PLACE", help=STREAM_START_HELP, show_default="stream.start")
     ] = None,
-    restart: Annotated[bool, typer.Option("--restart", help="Drop the stream's checkpoint and deltas.")] = False,
-    until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop once Kafka has no more.")] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Discard the stream's checkpoint and deltas first.")
+    ] = False,
+    until_caught_up: Annotated[
+        bool, typer.Option("--until-caught-up", help="Stop when all events in the topic have been read.")
+    ] = False,
     nproc: Nproc = 1,
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Go on training the champion from Kafka, and publish deltas for its servers."""
+    """Keep training the champion on events from Kafka, and publish the updates to its servers.
+
+    The pipeline file needs a `stream` section. The updates are published as deltas, which `recmill serve` applies
+    without loading the model again. Ctrl-C or SIGTERM saves a checkpoint and stops the job.
+
+    For example:
+
+    ```sh
+    recmill stream pipeline.yaml
+    recmill stream pipeline.yaml --from earliest --until-caught-up
+    ```
+
+    With `--json`, it prints the counts for this call, and `version`, `rows_since_version`, `offsets`, `lag`,
+    `checkpoint`, `metrics`, `daily_metrics`, `delta`, `delta_bytes`, `held` (why deltas are being withheld, if they
+    are) and `run_id`.
+    """
     with running_command(as_json, verbose) as result:
         # Ctrl-C saves the work, as SIGTERM does.
         previous_handler = signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))

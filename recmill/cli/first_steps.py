@@ -9,20 +9,34 @@ from recmill.api import commands
 from recmill.cli.execution import running_command
 from recmill.cli.options import Json, Master, Overrides, PipelinePath, Verbose
 
-DATA_SETS_HELP = "movietweetings, movielens, kuairand, criteo, yambda, yambda-5b or yambda-simulated."
+DATA_SETS_HELP = "One of movietweetings, movielens, kuairand, criteo, yambda, yambda-5b or yambda-simulated."
 
 
 def demo(
-    folder: Annotated[Path, typer.Argument(help="Where to put the shop's files.")] = Path("recmill-demo"),
-    data_only: Annotated[bool, typer.Option("--data-only", help="Write the logs and the pipeline, and stop.")] = False,
+    folder: Annotated[Path, typer.Argument(help="The folder for the shop's files.")] = Path("recmill-demo"),
+    data_only: Annotated[bool, typer.Option("--data-only", help="Only write the logs and the pipeline file.")] = False,
     recommend: Annotated[
-        bool, typer.Option("--recommend", help="Also retrieve items for a user, and rank them.")
+        bool, typer.Option("--recommend", help="Also train a retrieval model, and recommend items to a user.")
     ] = False,
-    stream: Annotated[bool, typer.Option("--stream", help="Also learn a new item from a mock Kafka.")] = False,
+    stream: Annotated[bool, typer.Option("--stream", help="Also train on events from a mock Kafka broker.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run the whole path on two weeks of a simulated shop."""
+    """Try recmill on two weeks of logs from a simulated shop.
+
+    It writes the logs and a pipeline file, builds the features, trains a click model and registers it in MLflow.
+    Nothing is downloaded.
+
+    For example:
+
+    ```sh
+    recmill demo
+    recmill demo shop --data-only
+    ```
+
+    With `--json`, it prints the keys of `recmill run`, and `rows`, `best_auc` (the AUC of the true click
+    probabilities), `pipeline` (the file's path), `recommended` and `stream`.
+    """
     with running_command(as_json, verbose) as result:
         from recmill.demo.ranking import run_demo
 
@@ -32,21 +46,49 @@ def demo(
 def init(
     data: Annotated[
         str | None,
-        typer.Argument(metavar="[FILE]", help="Events: a file, folder or glob. It may hold {dt}.", show_default=False),
+        typer.Argument(
+            metavar="[FILE]",
+            help="Your events: a file, folder or glob, in which {dt} stands for a day.",
+            show_default=False,
+        ),
     ] = None,
-    output: Annotated[Path, typer.Option(help="The pipeline file to write.")] = Path("pipeline.yaml"),
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
-    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of event times.")] = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The pipeline file to write.")] = Path("pipeline.yaml"),
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict. By default it is guessed.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column of event times. By default it is guessed.")
+    ] = None,
     time_format: Annotated[
-        str | None, typer.Option(metavar="PATTERN", help="How --time is written: s, ms, or such as %y%m%d%H.")
+        str | None,
+        typer.Option(metavar="PATTERN", help="The format of the times: s, ms, us, ns or a pattern such as %y%m%d%H."),
     ] = None,
     encoding: Annotated[str, typer.Option(help="The encoding of a text file, such as cp1252.")] = "utf-8",
     from_tzrec: Annotated[
-        Path | None, typer.Option(metavar="CONFIG", help="Convert this TorchEasyRec configuration. FILE is optional.")
+        Path | None,
+        typer.Option(
+            metavar="CONFIG", help="Convert this TorchEasyRec configuration. FILE, if given, replaces its input path."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Profile a data file and draft a pipeline for it, or convert a TorchEasyRec configuration."""
+    """Draft a pipeline file from your data, or from a TorchEasyRec configuration.
+
+    It profiles up to 100,000 rows, shows which days the data covers, and writes a pipeline file with a comment on
+    each feature. Read the draft before you train: a column that is known only after the event would leak the label.
+
+    It also writes `pipeline.schema.json` beside the draft, for your editor. It never overwrites a pipeline file.
+
+    For example:
+
+    ```sh
+    recmill init events.csv --label clicked --time timestamp
+    recmill init --from-tzrec deepfm.config
+    ```
+
+    With `--json`, it prints `pipeline`, `label`, `time` and `features`. With `--from-tzrec` it prints `pipeline`,
+    `features`, `model` and `not_carried` (the settings that were not converted exactly).
+    """
     with running_command(as_json) as result:
         from features.runtime.errors import RecmillError
 
@@ -69,14 +111,35 @@ def init(
 def check(
     file: PipelinePath,
     cluster: Annotated[
-        bool, typer.Option("--cluster", help="Also try imports and storage on Spark's executors.")
+        bool,
+        typer.Option("--cluster", help="Also check that Spark's executors can import recmill and reach the store."),
     ] = False,
     master: Master = "local[*]",
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Try a pipeline on a sample of its data, and leave nothing written."""
+    """Try a pipeline file on a sample of its data, without writing anything.
+
+    It reads the first 20,000 rows of the newest file, applies the joins and filters, computes the features and
+    labels, and shows which days the data covers. It starts Spark only if the source or an expression needs it.
+    Point-in-time features see only the events of the sample.
+
+    It warns about:
+
+    - a feature whose AUC alone is 0.97 or more, which usually means that it leaks the label;
+    - a feature that never varies;
+    - a ZCH table that is too small even for the sample.
+
+    For example:
+
+    ```sh
+    recmill check pipeline.yaml
+    recmill check pipeline.yaml --cluster --master yarn
+    ```
+
+    With `--json`, it prints `rows`, `features`, `warnings`, `days`, and with `--cluster` also `cluster`.
+    """
     with running_command(as_json, verbose) as result:
         pipeline = commands.load_pipeline(file, overrides)
         from recmill.api.check import check_pipeline
@@ -90,7 +153,17 @@ def check(
 def schema(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it to this file instead.")] = None,
 ) -> None:
-    """Print the JSON Schema of the pipeline file."""
+    """Print the JSON Schema of the pipeline file, for editors to complete and check keys.
+
+    To use it, write it beside the pipeline file, and begin that file with the line `# yaml-language-server:
+    $schema=pipeline.schema.json`.
+
+    For example:
+
+    ```sh
+    recmill schema --output pipeline.schema.json
+    ```
+    """
     with running_command():
         from recmill.schema import SCHEMA_FILE, write_schema
 
@@ -102,11 +175,27 @@ def schema(
 
 def get_data(
     name: Annotated[str, typer.Argument(help=DATA_SETS_HELP, show_default=False)],
-    folder: Annotated[Path | None, typer.Option("--to", help="Where to put it.", show_default="data/NAME")] = None,
-    mirror: Annotated[str | None, typer.Option(metavar="URL", help="Fetch the same files from here instead.")] = None,
+    folder: Annotated[
+        Path | None, typer.Option("--to", metavar="FOLDER", help="The folder to put it in.", show_default="data/NAME")
+    ] = None,
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="Download the same files from this address instead.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Download a public data set from its publisher, and write a pipeline file beside it."""
+    """Download a public data set, and write example pipeline files for it.
+
+    The files come from the data set's publisher. Two names download nothing: `yambda-simulated` generates simulated
+    data, and `criteo` tells you where to get the files.
+
+    For example:
+
+    ```sh
+    recmill data get movietweetings
+    ```
+
+    With `--json`, it prints `pipeline` (the file's path) and `ready` (whether the data is in place).
+    """
     with running_command(as_json) as result:
         from recmill.examples.datasets import get_dataset
 

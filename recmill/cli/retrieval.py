@@ -13,14 +13,21 @@ from recmill.cli.scoring import Devices, Memory, Ranker
 
 def recommend(
     file: PipelinePath,
-    source: Annotated[str, typer.Option("--input", metavar="FILE", help="A row for each user: CSV, JSON or parquet.")],
+    source: Annotated[
+        str, typer.Option("--input", metavar="FILE", help="A file with a row for each user: CSV, JSON or parquet.")
+    ],
     target: Annotated[str, typer.Option("--output", metavar="PATH", help="The parquet file to write.")],
-    k: Annotated[int, typer.Option("--k", "-k", min=1, help="How many items each user gets.")] = 10,
+    k: Annotated[int, typer.Option("--k", "-k", min=1, metavar="N", help="The number of items for each user.")] = 10,
     exclude: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column of each user's items to leave out.")
+        str | None,
+        typer.Option(metavar="COLUMN", help="An input column that lists items not to recommend to that user."),
     ] = None,
-    separator: Annotated[str, typer.Option(help="The separator of a text --exclude column.")] = "|",
-    keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Overrule retrieval.exclude_seen.")] = False,
+    separator: Annotated[
+        str, typer.Option(metavar="TEXT", help="What separates the items if the --exclude column is text.")
+    ] = "|",
+    keep_seen: Annotated[
+        bool, typer.Option("--keep-seen", help="Allow items that the user has seen, despite retrieval.exclude_seen.")
+    ] = False,
     ranker: Ranker = None,
     model: ModelUri = None,
     memory: Memory = None,
@@ -29,7 +36,18 @@ def recommend(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Recommend items to each user in a file, with a retrieval model's champion."""
+    """Recommend items for each user in a file, with a retrieval model.
+
+    The output has the input's columns, and the lists `items` and `scores`, best first.
+
+    For example:
+
+    ```sh
+    recmill recommend retrieval.yaml --input users.csv --output top.parquet -k 20
+    ```
+
+    With `--json`, it prints the keys of `recmill predict`, and `ranker`.
+    """
     with running_command(as_json, verbose) as result:
         pipeline = commands.load_pipeline(file, overrides)
         result.update(
@@ -42,10 +60,10 @@ def recommend(
 def semantic_ids(
     file: PipelinePath,
     output: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The parquet file of codes.", show_default="semantic_ids.parquet")
+        str | None, typer.Option(metavar="PATH", help="The parquet file to write.", show_default="semantic_ids.parquet")
     ] = None,
     vectors: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Ids and vectors, in place of the champion's.")
+        str | None, typer.Option(metavar="FILE", help="A file of item ids and vectors, to use instead of a model's.")
     ] = None,
     model: ModelUri = None,
     refit: Annotated[bool, typer.Option("--refit", help="Fit the codebooks again. Every code changes.")] = False,
@@ -53,7 +71,20 @@ def semantic_ids(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Give each item a few short codes from its vector, to join back as features."""
+    """Quantize each item's vector into a semantic id: a short tuple of codes.
+
+    The vectors come from the champion, which must be a retrieval model, or from `--vectors`. Join the output to
+    your events to use the codes as features. The `semantic_ids` section of the pipeline file has the settings.
+
+    For example:
+
+    ```sh
+    recmill semantic-ids retrieval.yaml
+    recmill semantic-ids retrieval.yaml --vectors titles.parquet
+    ```
+
+    With `--json`, it prints the figures of the printed report.
+    """
     with running_command(as_json, verbose) as result:
         pipeline = commands.load_pipeline(file, overrides)
         environment.require_scoring()

@@ -13,24 +13,30 @@ OptionalPipelinePath = Annotated[
     Path | None,
     typer.Argument(metavar="[PIPELINE]", help="The pipeline file. Optional with --model.", show_default=False),
 ]
-MEMORY_HELP = "The memory budget of each device, in GiB or with a unit."
-Memory = Annotated[str | None, typer.Option(metavar="80,40,40", help=f"Shard the tables. {MEMORY_HELP}")]
-Devices = Annotated[str | None, typer.Option(metavar="cuda:0,cpu", help="The device of each shard.")]
+MEMORY_HELP = "How much memory the model may use on each device, in GiB or with a unit such as 512MiB."
+Memory = Annotated[str | None, typer.Option(metavar="80,40,40", help=f"Shard the embedding tables. {MEMORY_HELP}")]
+Devices = Annotated[
+    str | None, typer.Option(metavar="cuda:0,cpu", help="The device for each shard of the embedding tables.")
+]
 Ranker = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Re-rank the retrieved items with this model: a registered name or a URI."),
+    typer.Option(
+        metavar="NAME", help="A ranking model to reorder the retrieved items: a registered name, a URI or a folder."
+    ),
 ]
 
 
 def export(
     file: PipelinePath,
-    checkpoint: Annotated[str, typer.Option(metavar="N", help="A number, latest or best.")] = "latest",
+    checkpoint: Annotated[
+        str, typer.Option(metavar="N", help="The checkpoint: its number, latest or best.")
+    ] = "latest",
     precision: Annotated[
         str | None,
         typer.Option(
-            metavar="P",
+            metavar="TYPE",
             help="The precision of the embedding tables: fp32, fp16, int8, int4 or int2.",
-            show_default="fp32",
+            show_default="export.precision",
         ),
     ] = None,
     dense: Annotated[
@@ -38,10 +44,12 @@ def export(
         typer.Option(
             metavar="KIND",
             help="The format of the dense layers: module, export (torch.export) or aot (AOTInductor).",
-            show_default="module",
+            show_default="export.dense",
         ),
     ] = None,
-    output: Annotated[str | None, typer.Option(metavar="FOLDER", help="Write it here, and register nothing.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Write the model to this folder instead of registering it.")
+    ] = None,
     streamed: Annotated[
         bool, typer.Option("--stream", help="Export the streaming job's checkpoint. It needs --output.")
     ] = False,
@@ -49,7 +57,21 @@ def export(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Export a checkpoint, check it on real rows, and register it as the next version."""
+    """Export a checkpoint for serving, and register it as a new model version.
+
+    `recmill train` does this already. Use this command for another checkpoint, for quantized tables, or to write
+    the model to a folder. The export is checked against the checkpoint on rows from the store.
+
+    For example:
+
+    ```sh
+    recmill export pipeline.yaml --precision int8
+    recmill export pipeline.yaml --checkpoint best --output exported
+    ```
+
+    With `--json`, it prints `checkpoint`, `precision`, `dense`, `export` (the figures of the check), `version`,
+    `run_id` and `output`.
+    """
     with running_command(as_json, verbose) as result:
         export_overrides = [
             f"export.{key}={value}" for key, value in (("precision", precision), ("dense", dense)) if value
@@ -63,23 +85,46 @@ def export(
 
 def refresh(
     file: PipelinePath,
-    date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The day.", show_default="the newest")] = None,
+    date: Annotated[
+        str | None,
+        typer.Option(metavar="YYYY-MM-DD", help="The day to take the values from.", show_default="the newest"),
+    ] = None,
     model: ModelUri = None,
     scheduled: Annotated[
-        bool, typer.Option("--scheduled", help="Do not fail if the model cannot use the new state.")
+        bool,
+        typer.Option(
+            "--scheduled", help="For schedulers: succeed, with an alert, if the model cannot use the new values."
+        ),
     ] = False,
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Give the champion the store's newest side tables and point-in-time state."""
+    """Update the champion's side tables and point-in-time features, without training.
+
+    A model carries these values, so that a request needs only ids. This command copies the newest ones from the
+    store into the model, and a running server picks them up. The weights and ZCH maps do not change.
+
+    For example:
+
+    ```sh
+    recmill refresh pipeline.yaml
+    ```
+
+    With `--json`, it prints `refreshed`, `day`, `model`, and with `--scheduled` any `alert`.
+    """
     with running_command(as_json, verbose) as result:
         result.update(commands.refresh(commands.load_pipeline(file, overrides), parse_days(date), model, scheduled))
 
 
 def predict(
     file: PipelinePath,
-    source: Annotated[str, typer.Option("--input", metavar="FILE", help="Raw rows: CSV, JSON, parquet or ORC.")],
+    source: Annotated[
+        str,
+        typer.Option(
+            "--input", metavar="FILE", help="The rows to score: a file, folder or glob of CSV, JSON, parquet or ORC."
+        ),
+    ],
     target: Annotated[str, typer.Option("--output", metavar="PATH", help="The parquet file to write.")],
     model: ModelUri = None,
     memory: Memory = None,
@@ -88,7 +133,19 @@ def predict(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Score raw rows with the champion, without Spark."""
+    """Score a file of raw rows with the champion, without Spark.
+
+    The rows need the raw columns that the features read, and no labels. The output has the input's rows and
+    columns, and a `score`. A model with several tasks also gives a `score_TASK` for each.
+
+    For example:
+
+    ```sh
+    recmill predict pipeline.yaml --input requests.csv --output scores.parquet
+    ```
+
+    With `--json`, it prints `rows`, `output`, `model` and `unknown` (the shares of out-of-vocabulary ids).
+    """
     with running_command(as_json, verbose) as result:
         result.update(commands.predict(commands.load_pipeline(file, overrides), source, target, model, memory, devices))
 
@@ -100,7 +157,10 @@ def score(
     end: End = None,
     model: ModelUri = None,
     output: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Where the days' folders go.", show_default="<store>/scores")
+        str | None,
+        typer.Option(
+            metavar="FOLDER", help="The folder in which each day gets a subfolder.", show_default="scores/ in the store"
+        ),
     ] = None,
     keep: Annotated[bool, typer.Option("--keep", help="Skip days that another model has scored.")] = False,
     master: Master = "local[*]",
@@ -108,7 +168,19 @@ def score(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Score days of the store with the champion, on Spark."""
+    """Score whole days of the store with the champion, on Spark.
+
+    To choose the master and deploy mode with spark-submit, run the same job as `spark-submit spark_jobs/score.py
+    --config pipeline.yaml`.
+
+    For example:
+
+    ```sh
+    recmill score pipeline.yaml --date 2025-03-14
+    ```
+
+    With `--json`, it prints `days`, `rows`, `model` and `output`.
+    """
     with running_command(as_json, verbose) as result:
         result.update(
             commands.score(
@@ -125,21 +197,36 @@ def score(
 
 def serve(
     file: OptionalPipelinePath = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    alias: Annotated[str | None, typer.Option(help="The alias to follow.", show_default="champion")] = None,
+    alias: Annotated[str | None, typer.Option(help="The MLflow alias to serve.", show_default="champion")] = None,
     model: ModelUri = None,
     ranker: Ranker = None,
     memory: Memory = None,
     devices: Devices = None,
-    token: Annotated[str | None, typer.Option(envvar="RECMILL_TOKEN", help="A bearer token to ask for.")] = None,
+    token: Annotated[
+        str | None, typer.Option(envvar="RECMILL_TOKEN", help="The bearer token that requests must have.")
+    ] = None,
     allow_unauthenticated: Annotated[
-        bool, typer.Option("--allow-unauthenticated", help="Serve beyond loopback without a token.")
+        bool, typer.Option("--allow-unauthenticated", help="Allow a host other than loopback without a token.")
     ] = False,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Score or recommend over HTTP with the champion, and with each new one as it comes."""
+    """Serve the champion over HTTP, and switch to each new champion without a restart.
+
+    `POST /predict` scores raw rows, and for a retrieval model `POST /recommend` recommends items. `GET /health`
+    tells which version is served.
+
+    To listen on an address other than loopback, give `--token` or `--allow-unauthenticated`.
+
+    For example:
+
+    ```sh
+    recmill serve pipeline.yaml --port 8000
+    recmill serve --model exported
+    ```
+    """
     with running_command(verbose=verbose):
         from trainer.server.address import require_loopback
 
@@ -152,13 +239,29 @@ def serve(
 def shard_plan(
     memory: Annotated[str, typer.Option(metavar="80,40,40", help=MEMORY_HELP, show_default=False)],
     file: OptionalPipelinePath = None,
-    buckets: Annotated[int | None, typer.Option(min=1, help="Plan one table of this many buckets.")] = None,
+    buckets: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Plan one table of this many buckets, without a model.")
+    ] = None,
     model: ModelUri = None,
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show how a model's tables would be split across devices."""
+    """Show how a model's embedding tables would be sharded across devices for serving.
+
+    Tables are split by ZCH bucket, in proportion to each device's memory. Give a pipeline file or `--model` to plan
+    a real model, or `--buckets` to plan one table.
+
+    For example:
+
+    ```sh
+    recmill shard-plan pipeline.yaml --memory 80,40,40
+    recmill shard-plan --buckets 10 --memory 80,40,40
+    ```
+
+    With `--json`, it prints `buckets` and `memory` for each device. For a model there are also `bytes`, `tables`,
+    `dense`, `model` and `precision`.
+    """
     with running_command(as_json, verbose) as result:
         from features.runtime.errors import RecmillError
         from features.runtime.sizes import parse_memory_sizes

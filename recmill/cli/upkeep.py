@@ -11,14 +11,27 @@ from recmill.cli.options import DryRun, End, Json, Master, Overrides, PipelinePa
 
 def status(
     file: PipelinePath,
-    date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all.")] = None,
+    date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Show only this day.")] = None,
     start: Start = None,
     end: End = None,
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show the store's days, its ZCH tables, each feature's nulls and drift, and the models."""
+    """Show the days in the store, the ZCH tables, feature statistics and the models.
+
+    For each day it shows the number of rows and the day's state. For the newest day, or the one given with
+    `--date`, it adds how full each ZCH table is, and each feature's null rate and drift. It reads only metadata.
+
+    For example:
+
+    ```sh
+    recmill status pipeline.yaml
+    ```
+
+    With `--json`, it prints `store`, `days`, `day`, `tables`, `features`, `writer`, `checkpoints`, `version` and
+    `champion`.
+    """
     with running_command(as_json, verbose) as result:
         pipeline = commands.load_pipeline(file, overrides)
         days = parse_days(date, start, end)
@@ -31,7 +44,20 @@ def status(
 
 
 def gc(file: PipelinePath, dry_run: DryRun = False, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Apply `retention` to the store, and remove files that nothing needs."""
+    """Delete old days, checkpoints and model versions, and the files of interrupted jobs.
+
+    The pipeline file's `retention` section says how much to keep. Without it, only files that nothing refers to are
+    deleted. Whatever training or a rollback still needs is always kept.
+
+    For example:
+
+    ```sh
+    recmill gc pipeline.yaml --dry-run
+    ```
+
+    With `--json`, it prints `files`, `bytes`, `expired_days`, `expired_maps`, `expired_versions`,
+    `unregistered_models` and `kept_for`.
+    """
     with running_command(as_json) as result:
         pipeline = commands.load_pipeline(file, overrides)
         from recmill.api.gc import collect_garbage
@@ -42,16 +68,39 @@ def gc(file: PipelinePath, dry_run: DryRun = False, overrides: Overrides = None,
 def forget(
     file: PipelinePath,
     feature: Annotated[
-        str, typer.Option(metavar="NAME", help="The feature that has the ids, such as user.", show_default=False)
+        str,
+        typer.Option(metavar="NAME", help="The ZCH feature that the ids belong to, such as user.", show_default=False),
     ],
-    ids: Annotated[str, typer.Option(metavar="FILE", help="One id a line, or a table.", show_default=False)],
+    ids: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE",
+            help="A file with one id on each line, or a table with the feature's column.",
+            show_default=False,
+        ),
+    ],
     dry_run: DryRun = False,
     master: Master = "local[*]",
     overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Remove some users' rows, map entries, vectors and state for good, and register a cleaned champion."""
+    """Permanently delete some users' data from the store and from the champion.
+
+    It removes their rows, ZCH map entries, embeddings and point-in-time state, and registers a copy of the champion
+    without them. Later builds drop their events. It prints what it removed and what remains, such as older model
+    versions.
+
+    This cannot be undone, so try `--dry-run` first. Let training and scoring jobs end before you run it.
+
+    For example:
+
+    ```sh
+    recmill forget pipeline.yaml --feature user --ids ids.txt --dry-run
+    ```
+
+    With `--json`, it prints `ids`, `not_found`, `removed`, `champion`, `older_versions` and `remains`.
+    """
     with running_command(as_json, verbose) as result:
         pipeline = commands.load_pipeline(file, overrides)
         from recmill.api.forget import forget_ids
@@ -60,8 +109,19 @@ def forget(
 
 
 def ui(
-    file: PipelinePath, port: Annotated[int, typer.Option(min=1, max=65535)] = 5000, overrides: Overrides = None
+    file: PipelinePath,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 5000,
+    overrides: Overrides = None,
 ) -> None:
-    """Open the pipeline's runs and models in MLflow, on 127.0.0.1."""
+    """Start MLflow's web interface for the pipeline's runs and models.
+
+    It listens on 127.0.0.1, and runs until you stop it.
+
+    For example:
+
+    ```sh
+    recmill ui pipeline.yaml
+    ```
+    """
     with running_command():
         commands.ui(commands.load_pipeline(file, overrides), port)

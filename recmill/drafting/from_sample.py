@@ -25,6 +25,7 @@ from features.runtime.errors import RecmillError, excerpt
 from features.sql.expression import quote_identifier
 from recmill.drafting.column_profile import ColumnProfile
 from recmill.drafting.day_range import days_of_folders, days_of_times
+from recmill.schema import write_schema_beside
 
 SAMPLE_ROWS = 100_000
 # Patterns for column names. Those of labels are in the order of preference.
@@ -121,7 +122,7 @@ def draft_pipeline(
         f"  holdout: {holdout}    # the newest data, kept for evaluation: a share (20%), days (7d) or hours (2h)",
     ]
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    output.write_text(write_schema_beside(output) + "\n".join(lines) + "\n", encoding="utf-8")
 
     if days:
         say(str(days))

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from recmill.schema import write_schema_beside
+
 
 def copy_example_pipeline(example: str, folder: Path) -> Path:
     """Returns the copy's path. An existing copy is left alone, as the user may have edited it.
@@ -11,5 +13,6 @@ def copy_example_pipeline(example: str, folder: Path) -> Path:
     target = folder / f"{example.partition('_')[2] or 'pipeline'}.yaml"
     if not target.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(Path(__file__).with_name(f"{example}.yaml").read_bytes())
+        text = Path(__file__).with_name(f"{example}.yaml").read_text(encoding="utf-8")
+        target.write_text(write_schema_beside(target) + text, encoding="utf-8")
     return target

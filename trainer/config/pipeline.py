@@ -42,14 +42,27 @@ def _with_defaults(section: AnySection, defaults: Mapping[str, Any]) -> AnySecti
 
 
 class TrackingSpec(Section):
-    """The `tracking:` section: where MLflow keeps runs and files, and whether a run gets a report."""
+    """Where MLflow keeps the pipeline's runs and models.
+
+    ```yaml
+    tracking: {uri: "http://mlflow:5000"}
+    ```
+    """
 
     uri: str | None = None
+    """The address of an MLflow server or database. If unset, it is the SQLite file `mlflow.db` beside the pipeline
+    file. The environment variable `MLFLOW_TRACKING_URI` overrides this key. A `postgresql://`, `mysql://` or
+    `mssql://` address needs that database's driver to be installed."""
     artifacts: PathOrUri | None = None
+    """The folder or URI for the files of runs and models. If unset, it is `mlartifacts/` beside the pipeline file, or
+    with an MLflow server, the server's artifact store."""
     report: bool = True
+    """Whether to log plots and an HTML report with each training run."""
 
 
-class _ModelSections(Section):
+class ModelSections(Section):
+    """The sections that only the trainer reads."""
+
     model: ModelSpec
     retrieval: RetrievalSpec | None = None
     train: TrainSpec = TrainSpec()
@@ -98,7 +111,7 @@ class Pipeline:
     def of(cls, file: PipelineFile) -> "Pipeline":
         """Parses and checks the file, and fills in the defaults that depend on the model's family."""
         data = DataPipeline.from_file(file)
-        sections = _ModelSections.parse(file.sections(MODEL_SECTIONS), file.path)
+        sections = ModelSections.parse(file.sections(MODEL_SECTIONS), file.path)
         check_feature_names(sections.model, data, file.path.name)
         pipeline = cls(file.path, data, **dict(sections), content=file.content)
         if pipeline.train.holdout.endswith("h") and not data.source.time:

@@ -25,7 +25,7 @@ POINTER_FIELDS = ("by", "until", "ties")
 
 These are stored names. They hold a key, a time and a count, unlike the pipeline options `by` and `ties`.
 """
-_ENTRY_OPTIONS = ("type", "input", "by", "where", "length", "refresh", "ties", "parts")
+ENTRY_OPTIONS = ("type", "input", "by", "where", "length", "refresh", "ties", "parts")
 _TIME_OPTIONS = ("timezone", "time_format")
 _LONGEST_DAY = 25 * HOUR  # the day on which the clocks go back
 
@@ -99,8 +99,8 @@ class TimelineFeature(HistoryFeature):
     def expand(cls, name: str, entry: FeatureEntry, declared_names: Collection[str]) -> dict[str, FeatureEntry]:
         if "timeline" in entry:  # a stored definition, which is expanded already
             return {name: entry}
-        if unknown := [key for key in entry if key not in (*_ENTRY_OPTIONS, *_TIME_OPTIONS)]:
-            hint = did_you_mean(str(unknown[0]), _ENTRY_OPTIONS, "keys")
+        if unknown := [key for key in entry if key not in (*ENTRY_OPTIONS, *_TIME_OPTIONS)]:
+            hint = did_you_mean(str(unknown[0]), ENTRY_OPTIONS, "keys")
             raise ValueError(f'{name}: a timeline takes no "{unknown[0]}". {hint}')
         inputs = entry.get("input")
         if not inputs:
@@ -112,7 +112,7 @@ class TimelineFeature(HistoryFeature):
         for feature_name in timeline.features:
             if feature_name in declared_names or timeline.features.count(feature_name) > 1:
                 raise ValueError(f"{name} makes a feature {feature_name}, but that name is taken. Rename one of them.")
-        shared = {key: entry[key] for key in _ENTRY_OPTIONS if key in entry and key != "input"} | {"timeline": name}
+        shared = {key: entry[key] for key in ENTRY_OPTIONS if key in entry and key != "input"} | {"timeline": name}
         entries = {timeline.time_feature: shared | {key: entry[key] for key in _TIME_OPTIONS if key in entry}}
         for feature_name, input_name in zip(timeline.fields, inputs, strict=True):
             entries[feature_name] = shared | {"input": input_name}

@@ -20,6 +20,7 @@ from recmill.drafting.tzrec.pipeline_text import Spec, format_notes, pipeline_te
 from recmill.drafting.tzrec.source import convert_source
 from recmill.drafting.tzrec.text_format import read_config
 from recmill.drafting.tzrec.training import convert_training
+from recmill.schema import write_schema_beside
 from trainer.config.pipeline import Pipeline
 
 _REASONS_FOR_UNREAD_FIELDS = {
@@ -60,6 +61,7 @@ def convert_config(path: Path, data: str | None, output: Path, time: str | None 
     report = ["Not carried over, or not exactly:", *format_notes(notes)]
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("x", encoding="utf-8") as file:
+        file.write(write_schema_beside(output))
         file.write(pipeline_text([f"Converted by `recmill init` from {path.name}.", "", *report], content))
     quoted_output = shlex.quote(str(output))
     model_type = content["model"]["type"]

@@ -145,7 +145,7 @@ class Store:
             reason = f"it is gone. If {day} was rebuilt meanwhile, run this again"
         except (OSError, pa.ArrowException) as error:
             reason = str(error).strip().rstrip(".")
-        raise RecmillError(f"Cannot read {location}: {reason}. To mend it: recmill fg --date {day} --rebuild")
+        raise RecmillError(f"Cannot read {location}: {reason}. To rebuild it: recmill fg --date {day} --rebuild")
 
     def side_table(self, record: SideTableRecord) -> SideTable:
         """Reads the stored copy of a side table."""

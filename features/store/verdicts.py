@@ -159,8 +159,8 @@ class VerdictLog:
 def describe_remedies(day: date) -> str:
     """Returns a sentence on what a user can do about a broken day."""
     return (
-        f"Mend its files and build it again (recmill fg --date {day} --mend), "
-        f"accept it (recmill accept --date {day}), or list it in source.gaps."
+        f"Fix its files and build it again (recmill fg --date {day} --mend), "
+        f"accept it (recmill accept --date {day}), or skip it by listing it in source.gaps."
     )
 
 
@@ -168,4 +168,4 @@ def describe_blocking_day(blocking: Mapping[date, DayVerdict]) -> str:
     """Returns a message about the first of the days that block training."""
     day = min(blocking)
     reasons = "; ".join(blocking[day].reasons)
-    return f"{day} was found broken: {reasons}. Training holds before it. {describe_remedies(day)}"
+    return f"{day} was found broken: {reasons}. Training stops before it. {describe_remedies(day)}"

@@ -34,7 +34,7 @@ def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
         results[str(day)] = {"state": state, "faults": faults}
         lines = [f"{day}: {state}.", *(f"  {fault}" for fault in faults)]
         if state == "broken":
-            lines.append(f"Training holds before it. {describe_remedies(day)}")
+            lines.append(f"Training stops before it. {describe_remedies(day)}")
         say("\n".join(lines))
     return {"passed": all(result["state"] != "broken" for result in results.values()), "days": results}
 

@@ -45,7 +45,7 @@ def forget_ids(
             job = ForgetJob(spark, data, store, lease)
             suppression, not_found_count = job.run(feature, ids)
         removed = job.removed + Counter({"vectors in checkpoints": clean_checkpoints(store, suppression, dry_run)})
-        remains = ["the dense weights, and other ids' vectors, which learnt from their rows too", *job.remains]
+        remains = ["the dense weights, and other ids' embeddings, which were trained on their rows too", *job.remains]
         remains += _clean_streams(pipeline, suppression, removed, dry_run)
         champion, older_versions, protected_versions = _clean_champion(pipeline, suppression, dry_run)
         if lease:
@@ -57,19 +57,19 @@ def forget_ids(
         )
     if protected_versions:
         remains.append(
-            f"of those, gc spares {', '.join(map(str, protected_versions))} for an alias or for promote.keep_champions"
+            f"of those, gc keeps {', '.join(map(str, protected_versions))} for an alias or for promote.keep_champions"
         )
     remains += _unfinished_files(pipeline, store)
     checkpoints = newest_checkpoints(store)
     remains += [
-        f"the versions of {name}, whose champion its next recmill promote cleans, and any stream.folder of its own"
+        f"the versions of {name} and any separate stream.folder of it (recmill promote cleans its champion)"
         for name in checkpoints
         if name != data.name
     ]
     remains.append("the source's own files, and any exports and scores that were written elsewhere")
     for name, checkpoint in checkpoints.items():
         if checkpoint.progress and removed["rows"] and not dry_run:
-            warn(f"{name} is in the midst of a job. Rows have moved, so it may repeat or miss some when it goes on.")
+            warn(f"{name} has an unfinished training job. Rows have moved, so it may repeat or miss some on resuming.")
     if not_found_count:
         warn(
             f"{not_found_count:,} of these ids had no rows and no map entry. If they should have, check their spelling."
@@ -79,7 +79,7 @@ def forget_ids(
         count_lines = "".join(f"\n  {count:,} {kind}" for kind, count in counts.items())
         say(f"{'Would remove' if dry_run else 'Removed'}:{count_lines}")
     else:
-        say("The store has nothing of theirs.")
+        say("The store has no data of these ids.")
     say(f"What {'would remain' if dry_run else 'remains'}:" + "".join(f"\n  {remainder}" for remainder in remains))
     return {
         "ids": len(ids),
@@ -123,7 +123,8 @@ def _unfinished_files(pipeline: Pipeline, store: Store) -> list[str]:
 
     leftovers = [f"the checkpoint {folder}, which is unfinished" for folder in unfinished_checkpoints(store)]
     leftovers += [
-        f"MLflow's logged model {model}, which is no version" for model in Registry(pipeline).unregistered_model_ids()
+        f"MLflow's logged model {model}, which was never registered"
+        for model in Registry(pipeline).unregistered_model_ids()
     ]
     return [f"{leftover}: delete its files, unless a job is writing them" for leftover in leftovers]
 
@@ -146,5 +147,5 @@ def _clean_streams(pipeline: Pipeline, suppression: SuppressionList, removed: Co
                 if not dry_run:
                     (root / "checkpoints").remove()
         except RecmillError:
-            remains.append(f"the files of the stream in {root}, until it has begun again, as a running one soon does")
+            remains.append(f"the files of the stream in {root}, until it restarts, which a running stream soon does")
     return remains

@@ -64,7 +64,7 @@ def _remove_unregistered_models(pipeline: Pipeline, dry_run: bool) -> list[str]:
 
         models = remove_unregistered(pipeline, dry_run)
     except RecmillError as error:
-        warn(f"{error} So what killed jobs left in MLflow stays.")
+        warn(f"{error} So files that killed jobs left in MLflow were not removed.")
         return []
     if models:
         say(f"{'Would remove' if dry_run else 'Removed'} {plural(len(models), 'logged model')} that no version has.")
@@ -165,9 +165,9 @@ def _collect_store_files(pipeline: Pipeline, store: Store, lease: WriterLease | 
     kept_for = {name: days for name, days in kept_for.items() if days}
     for name, days in kept_for.items():
         folder = store.root / "checkpoints" / name
-        say(f"Keeping {describe_days(days)} for the model {name} to train on. If it is given up, delete {folder}.")
+        say(f"Keeping {describe_days(days)} for the model {name} to train on. If it is abandoned, delete {folder}.")
     if days := sorted(kept_past_retention.intersection(stale_days)):
-        say(f"Keeping {describe_days(days)} until the stale days are mended: recmill fg --start {stale_days[0]}")
+        say(f"Keeping {describe_days(days)} until the stale days are rebuilt: recmill fg --start {stale_days[0]}")
     areas = ", ".join(f"{area} {decimal(size)}" for area, size in bytes_by_area.most_common())
     say(f"{verb} {plural(len(file_sizes), 'file')}: {areas}." if file_sizes else "Nothing to remove.")
     if not (retention.days or retention.map_days or retention.checkpoints or retention.versions):

@@ -78,8 +78,10 @@ def _why_incomplete(
     last_written = max(file.modified for file in files) / 1e9
     if table.by_folder:
         is_changing = settle_minutes and max(last_written, day_end) > settled_before
-        return f"it has not been still for {settle_minutes:g} minutes" if is_changing else None
+        return (
+            f"its files must stay unchanged for {settle_minutes:g} minutes after the day ends" if is_changing else None
+        )
     # A single log of all days never stops changing, so it must have been written to after the day's end.
     if (not last_written or last_written >= day_end) and day_end <= settled_before:
         return None
-    return f"{'the source' if setting == 'source' else setting} does not reach past it"
+    return f"{'the source' if setting == 'source' else setting} has not been written to since the day ended"

@@ -1,25 +1,26 @@
 """`fg --dry-run`: what a job would build and why. It starts no Spark and writes nothing."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import date
 from itertools import groupby
 from typing import Any
 
-from features.columns.days import describe_days
+from features.columns.days import Days, describe_days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
-from features.store.staleness import stale_days
+from features.store.staleness import days_to_refresh, stale_days
 from features.store.store import Store
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.feature_job.planner import Planner
-from spark_jobs.planning.build_plan import BuildPlan, expected_changes
-from spark_jobs.planning.late_rows import FILES_CHANGED, RowCountChanges
+from spark_jobs.planning.build_plan import NEEDED_FOR_STALE_DAY, BuildPlan, expected_changes
+from spark_jobs.planning.late_rows import FILES_CHANGED, RowCountChanges, request_for_earlier_days
 from spark_jobs.planning.preconditions import require_unchanged
 from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 
 
-def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, Any]:
+def describe_plan(pipeline: DataPipeline, request: BuildRequest, mend: bool) -> dict[str, Any]:
     """Prints the plan, and returns what `fg --dry-run --json` prints."""
     planner = Planner(JobInputs(pipeline), request)
     manifests = Store(pipeline.store).manifests()
@@ -33,6 +34,8 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
             plan = BuildPlan(changed_but_kept=plan.changed_but_kept)
             refusal = str(error)
     planner.check_columns(plan.passes)
+    if mend and request.days and not refusal:
+        plan = _with_mended_days(planner.inputs, request, plan, manifests)
     outdated = _days_left_outdated(pipeline, plan, manifests)
     searches_source = any(not pass_plan.file_days_known for pass_plan in plan.passes)
 
@@ -42,7 +45,7 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
         say("Would read the source for new days and late rows, since only its rows can tell which it has.")
     if refusal:
         say(f"Would stop. {refusal}")
-    elif not plan.passes:
+    elif not plan.passes and not plan.reasons:
         say("Would build nothing.")
     _print_by_reason("Would leave out of date", outdated)
     return {
@@ -54,9 +57,37 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
     }
 
 
+def _with_mended_days(
+    inputs: JobInputs, request: BuildRequest, plan: BuildPlan, manifests: ManifestsByDay
+) -> BuildPlan:
+    """Adds what `--mend` builds beside the named days: earlier days that have gained rows, and every stale day."""
+    pipeline = inputs.pipeline
+    if not request.rebuild_mode and (earlier_request := request_for_earlier_days(pipeline, request.days, manifests)):
+        earlier = Planner(inputs, earlier_request).plan(manifests, RowCountChanges())
+        plan = replace(
+            plan,
+            passes=earlier.passes + plan.passes,
+            reasons=earlier.reasons | plan.reasons,
+            changed_but_kept=earlier.changed_but_kept + plan.changed_but_kept,
+            only_stale=earlier.only_stale | plan.only_stale,
+        )
+    changes = expected_changes(pipeline, plan.days_with_new_events, manifests)
+    stale_reasons = stale_days(manifests, changes)
+    unbuildable = inputs.days_without_folders(manifests) if pipeline.source.by_folder else set()
+    stale_to_build = {
+        day: stale_reasons.get(day, NEEDED_FOR_STALE_DAY)
+        for day in days_to_refresh(manifests, Days(), changes, unbuildable)
+    }
+    return replace(
+        plan,
+        reasons=dict(sorted((stale_to_build | plan.reasons).items())),
+        only_stale=plan.only_stale.union(stale_to_build.keys() - plan.reasons.keys()),
+    )
+
+
 def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, manifests: ManifestsByDay) -> dict[date, str]:
     """Returns the stored days that would be out of date after the plan, each with the reason."""
-    reasons = stale_days(manifests, expected_changes(pipeline, plan.reasons, manifests))
+    reasons = stale_days(manifests, expected_changes(pipeline, plan.days_with_new_events, manifests))
     reasons |= dict.fromkeys(plan.changed_but_kept, FILES_CHANGED)
     data_spec = pipeline.data_spec()
     for day, manifest in manifests.items():

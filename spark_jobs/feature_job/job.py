@@ -38,16 +38,17 @@ def build_days(
         return _check_upstream_days(pipeline, days, rebuild or refit)
     request = BuildRequest(days, "refit" if refit else "rebuild" if rebuild else "")
     if dry_run:
-        return describe_plan(pipeline, request)
+        return describe_plan(pipeline, request, mend)
 
     store = Store(pipeline.store)
+    recomputes_stale_days = mend and bool(days)
     results: list[RequestResult] = []
     grown_days: set[date] = set()  # stored days that are known to have gained rows, and are yet to be built
     with ExitStack() as stack:
         get_session = cache(lambda: stack.enter_context(open_session()))  # a cluster's driver gets only one
 
         def build(request: BuildRequest) -> RequestResult:
-            result = run_request(pipeline, request, get_session)
+            result = run_request(pipeline, request, get_session, recomputes_stale_days)
             results.append(result)
             grown_days.update(result.grown_days)
             grown_days.difference_update(result.days)
@@ -63,7 +64,7 @@ def build_days(
         if mend and grown_days:
             build(request_for_grown_days(grown_days))
         messages.warn_of_late_rows(grown_days)
-        recompute_stale_days(pipeline, build, always=mend and bool(days))
+        recompute_stale_days(pipeline, build, always=recomputes_stale_days)
     return _summary(main_result, results)
 
 

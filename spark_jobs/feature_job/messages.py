@@ -25,7 +25,7 @@ def warn_of_changed_input(days: list[date]) -> None:
     if days:
         warn(
             f"the input of {describe_days(days)} has changed since it was built, without gaining rows. To build it "
-            "again, name its days."
+            "again, name its days with --date, or with --start and --end."
         )
 
 
@@ -33,7 +33,8 @@ def warn_of_changed_side_tables(newest: Manifest, current_fingerprints: list[str
     """Warns if the side tables' files are not those that the newest day was joined with."""
     if [side.fingerprint for side in newest.sides] != current_fingerprints:
         warn(
-            f"a side table has changed since {newest.day} was built. The next day takes it up, or --date {newest.day}."
+            f"a side table has changed since {newest.day} was built. The next day will use the new table. To use it "
+            f"at once, rebuild with --date {newest.day}."
         )
 
 
@@ -41,8 +42,8 @@ def warn_of_changed_zch_settings(pipeline: DataPipeline, newest: Manifest) -> No
     """Warns if the newest day was built with other `zch` settings than the pipeline has."""
     if tables := changed_zch_tables(pipeline, newest):
         warn(
-            f"the zch settings of {', '.join(tables)} have changed since {newest.day} was built. The next day takes "
-            f"them up, or --date {newest.day}."
+            f"the zch settings of {', '.join(tables)} have changed since {newest.day} was built. The next day will "
+            f"use them. To use them at once, rebuild with --date {newest.day}."
         )
 
 
@@ -75,7 +76,10 @@ def warn_of_empty_columns(batches: Sequence[StagedBatch]) -> None:
 def warn_of_late_rows(days: Collection[date]) -> None:
     """Warns of stored days that have gained rows, and that this job did not build."""
     if days:
-        warn(f"{describe_days(list(days))} has gained rows or outcomes since it was built. Name it, with --mend.")
+        warn(
+            f"{describe_days(list(days))} has gained rows or outcomes since it was built. To rebuild it, name it with "
+            "--date and add --mend."
+        )
 
 
 def warn_of_fewer_rows(days: Collection[date]) -> None:
@@ -83,11 +87,11 @@ def warn_of_fewer_rows(days: Collection[date]) -> None:
     if days:
         warn(
             f"the source has fewer rows of {describe_days(list(days))} than the store, which keeps what it had. To "
-            "replace those rows, name their days."
+            "replace those rows, name their days with --date, or with --start and --end."
         )
 
 
-def warn_of_stale_days(stored: ManifestsByDay, unbuildable: Collection[date]) -> None:
+def warn_of_stale_days(stored: ManifestsByDay, unbuildable: Collection[date], rebuilt_next: bool) -> None:
     """Names the stale days and the options that rebuild them. `unbuildable` days have lost rows in the source."""
     reasons = stale_days(stored)
     if not reasons:
@@ -96,9 +100,11 @@ def warn_of_stale_days(stored: ManifestsByDay, unbuildable: Collection[date]) ->
     to_build = days_to_refresh(stored, Days(), fixed=unbuildable)
     if permanently_stale := sorted(reasons.keys() - to_build):
         message += (
-            f" Nothing can mend {describe_days(permanently_stale)} until the source has every day since then again."
+            f" {describe_days(permanently_stale)} cannot be recomputed until the source has every day since then again."
         )
-    if to_build:
+    if to_build and rebuilt_next:
+        message += f" This job rebuilds {describe_days(to_build)} next."
+    elif to_build:
         message += f" To bring them up to date: --start {to_build[0]} --end {to_build[-1]}"
     warn(message)
 
@@ -110,8 +116,8 @@ def report_pending_days(days: list[date], zone: str) -> None:
         say(f"{today} has not ended in {zone}, so it is left for a later run. To build it as it is: --end {today}")
     if future_days := [day for day in days if day != today]:
         warn(
-            f"the rows of {describe_days(future_days)} are dated well after the others, as by a wrong clock. They are "
-            f"left until the log reaches them. To build them now: --end {max(future_days)}"
+            f"the rows of {describe_days(future_days)} are dated well after the others, perhaps by a wrong clock. "
+            f"They are not built until the log reaches those days. To build them now: --end {max(future_days)}"
         )
 
 

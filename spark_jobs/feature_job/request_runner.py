@@ -70,9 +70,12 @@ class RequestResult:
 
 
 def run_request(
-    pipeline: DataPipeline, request: BuildRequest, get_session: Callable[[], SparkSession]
+    pipeline: DataPipeline, request: BuildRequest, get_session: Callable[[], SparkSession], recomputes_stale_days: bool
 ) -> RequestResult:
-    """Takes the store's writer lease and builds the request's days. It asks for a session only if there is work."""
+    """Takes the store's writer lease and builds the request's days. It asks for a session only if there is work.
+
+    `recomputes_stale_days` says that the job rebuilds stale days afterwards, so the user is not told to do it.
+    """
     start_time = time.monotonic()
     store = Store(pipeline.store)
     inputs = JobInputs(pipeline)
@@ -84,7 +87,7 @@ def run_request(
             clean_up_after_job(store, lease)
         runner = _RequestRunner(inputs, request, store, lease)
         runner.run(get_session)
-    runner.report(time.monotonic() - start_time)
+    runner.report(time.monotonic() - start_time, recomputes_stale_days)
     return replace(runner.result, stale_days=list(stale_days(runner.stored)))
 
 
@@ -130,12 +133,12 @@ class _RequestRunner:
             raise
         clean_up_after_job(self.store, self.lease)
 
-    def report(self, seconds: float) -> None:
+    def report(self, seconds: float, recomputes_stale_days: bool) -> None:
         result = self.result
         messages.warn_of_fewer_rows(self.known_changes.shrunk)
         if not self.request.mend_only:  # otherwise a later request may yet rebuild the stale days
             unbuildable = self.inputs.days_without_folders(self.stored) | self.known_changes.shrunk
-            messages.warn_of_stale_days(self.stored, unbuildable)
+            messages.warn_of_stale_days(self.stored, unbuildable, recomputes_stale_days)
         if result.duplicates:
             say(f"Dropped {plural(result.duplicates, 'event')} that had been delivered before.")
         if result.built:
@@ -168,7 +171,7 @@ class _RequestRunner:
         if self.pipeline.source.by_folder:
             messages.warn_of_skipped_days(set(plan.reasons), {*self.stored, *self.pipeline.source.gaps})
         if plan.resumed:
-            say(f"Going on with the {plan.resumed.rebuild} that was interrupted.")
+            say(f"Resuming the {plan.resumed.rebuild} that was interrupted.")
         return plan
 
     def _plan_again(self) -> BuildPlan:

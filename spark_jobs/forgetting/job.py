@@ -127,7 +127,7 @@ class ForgetJob:
             default_key = hash_texts(pa.array([feature.default_id])) if feature.default_id else NO_KEYS
             yield ("table", self.pipeline.table_of(name)), np.setdiff1d(keys, default_key)
         if combos and self._expired_days():
-            self.remains.append(f"any vectors of {', '.join(combos)} that only days which gc has removed had")
+            self.remains.append(f"any embeddings of {', '.join(combos)} that occurred only on days gc has removed")
 
     def _composite_keys(
         self, usage: IdUsage, id_keys: np.ndarray, traces: list[FileTraces]
@@ -145,8 +145,8 @@ class ForgetJob:
                 say(f"The source cannot be read for {name}: {error}")
             if missing_days:
                 self.remains.append(
-                    f"their events of {describe_days(missing_days)} in {name}, under hashes that only the source "
-                    "could tell"
+                    f"their events of {describe_days(missing_days)} in {name}, whose hashed keys cannot be found "
+                    "without the source files"
                 )
             yield ("past", name), keys
 

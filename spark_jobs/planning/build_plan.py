@@ -22,6 +22,8 @@ from spark_jobs.planning.passes import (
 from spark_jobs.planning.preconditions import require_every_day
 from spark_jobs.planning.request import BuildRequest, ManifestsByDay
 
+NEEDED_FOR_STALE_DAY = "its point-in-time state is needed to recompute a stale day"
+
 
 @dataclass(frozen=True)
 class BuildPlan:
@@ -36,6 +38,13 @@ class BuildPlan:
     """Days that stay as they are, since the source no longer has them."""
     resumed: JobRecord | None = None
     """The interrupted rebuild that this job resumes."""
+    only_stale: frozenset[date] = frozenset()
+    """The days that are built only to bring point-in-time features up to date. Their events stay the same."""
+
+    @property
+    def days_with_new_events(self) -> list[date]:
+        """The days to build whose events may change, which can make later days stale."""
+        return [day for day in self.reasons if day not in self.only_stale]
 
 
 def plan_build(
@@ -82,8 +91,11 @@ def plan_build(
                 reason = f"--{request.rebuild_mode} asks for it"
         if reason:
             reasons[day] = reason
+    only_stale: frozenset[date] = frozenset()
     if not request.rebuild_mode:
-        reasons = _stale_reasons(pipeline, request, stored, reasons, buildable.keys() - known_changes.shrunk) | reasons
+        stale_reasons = _stale_reasons(pipeline, request, stored, reasons, buildable.keys() - known_changes.shrunk)
+        only_stale = frozenset(stale_reasons.keys() - reasons.keys())
+        reasons = stale_reasons | reasons
 
     whole_range = replace(whole_range, skipped_days=gaps.union(stored).difference(reasons))
     if not time_decides_day:
@@ -98,6 +110,7 @@ def plan_build(
         changed_but_kept=sorted(changed & file_days & whole_range.skipped_days),
         gone=[day for day in stored_in_range if request.rebuild_mode and day not in buildable and stored[day].rows],
         resumed=resumed,
+        only_stale=only_stale,
     )
 
 
@@ -170,7 +183,7 @@ def _stale_reasons(
         definitions = pipeline.data_spec()
         unbuildable |= {day for day in buildable if stored[day].changed_keys(definitions)}
     days = days_to_refresh(stored, request.days, expected, unbuildable)
-    return {day: stale.get(day, "a stale day's state comes through it") for day in days}
+    return {day: stale.get(day, NEEDED_FOR_STALE_DAY) for day in days}
 
 
 def _interrupted_rebuild(

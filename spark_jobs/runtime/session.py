@@ -135,7 +135,7 @@ def _message_for_user(error: Exception) -> str | None:
     if re.search(r"java\.\S+: .*No space left on device", text):
         return "A disk that Spark keeps its scratch files on is full. Make room, or set SPARK_LOCAL_DIRS."
     if death := re.search(r"Python worker exited unexpectedly|ExecutorLostFailure|OutOfMemoryError", text):
-        return f"An executor died ({death[0]}), perhaps for want of memory. Run the same command again to go on."
+        return f"An executor died ({death[0]}), perhaps from lack of memory. Run the same command again to resume."
     # SQLSTATE class 22 is bad data: a failed cast, a division by zero.
     if isinstance(error, PySparkException) and (error.getSqlState() or "").startswith("22"):
         return f"source.where or a label failed on the data: {plain_spark_message(error)}"

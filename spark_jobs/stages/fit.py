@@ -116,8 +116,8 @@ class FeatureFitter:
         days = list(ended_days) if fit_days.end else days_before_holdout(ended_days, pipeline.holdout)
         if not days:
             warn(
-                "no day lies wholly before the holdout, so the fit takes in the holdout too. fit.start and "
-                "fit.end choose."
+                "no whole day comes before the holdout, so values are fitted on the holdout too. To choose the "
+                "days, set fit.start and fit.end."
             )
             days = list(ended_days)
         if days != list(rows_by_day):

@@ -112,8 +112,8 @@ class PointInTimeStage:
         )
         if self.keep_state and late_rows:
             warn(
-                f"{plural(late_rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's, so no "
-                f"point-in-time values."
+                f"{plural(late_rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's day. "
+                "Such rows get no point-in-time values."
             )
         records: dict[date, dict[str, PointInTimeRecord]] = {day: {} for day in days}
         for name in self.names:
@@ -146,7 +146,7 @@ class PointInTimeStage:
                     f"{name} needs the events before {day}, and gc has removed them. Begin with --start "
                     f"{next(days_with_state, max(chains)) + timedelta(1)}; or, {remedy}."
                 )
-            warn(f"{name} sees no events before {day}, as {previous_day} was built without it. To mend that, {remedy}.")
+            warn(f"{name} sees no events before {day}, as {previous_day} was built without it. To fix that, {remedy}.")
 
     def _run_tasks(
         self, selection: RowSelection, steps: Mapping[str, list[ChainStep]], outcomes: Sequence[DataFrame]

@@ -192,7 +192,7 @@ def _plan_table(
             say(f"Moving the ids of {name} from {previous.layout.rows:,} rows to {spec.layout.rows:,}.")
             resized_from[day] = previous
     if substitutes:
-        say(f"The oldest map of {name} that gc has left serves for {describe_days(list(substitutes))}.")
+        say(f"The oldest map of {name} that gc has kept is used for {describe_days(list(substitutes))}.")
     chains = {
         day: record.chain if record and record.layout == spec.layout else []
         for day, record in (stored_maps | substitutes).items()

@@ -84,7 +84,7 @@ def judge_challenger(
 
     reasons = objections(rules, new, old, usual_auc)
     if new.judged_rows < rules.min_rows:
-        reasons.append("train.holdout can hold out more")
+        reasons.append("a longer train.holdout gives more rows")
     broken_days, _ = verdicts.bad_days(manifests)
     if broken_holdout_days := [day for day in broken_days if day in new.days]:
         reasons.append(f"its holdout has {describe_days(broken_holdout_days)}, which was found broken")

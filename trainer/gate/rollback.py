@@ -59,9 +59,9 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
     if checkpoint:
         _say_what_training_repeats(checkpoint, manifests, verdicts)
     else:
-        warn("its checkpoint is gone, so training was not rewound. recmill train --restart begins anew.")
+        warn("its checkpoint is gone, so training was not rewound. recmill train --restart trains a new model.")
     if exclude:
-        say(f"Training passes over {describe_days(list(exclude))} until recmill accept takes that back.")
+        say(f"Training skips {describe_days(list(exclude))} from now on. To undo that, use recmill accept.")
     return {
         "champion": target.number,
         "replaced": champion.number,
@@ -93,6 +93,6 @@ def _say_what_training_repeats(
     later = without_trained_rows((Segment(day) for day in manifests if day > checkpoint.map_day), checkpoint.trained)
     _, excluded_days = verdicts.bad_days(manifests)
     days = [segment.day for segment in later if segment.day not in excluded_days]
-    say(f"Training goes on from checkpoint {checkpoint.number}, with {describe_days(days) or 'the next day'}.")
+    say(f"Training will continue from checkpoint {checkpoint.number}, with {describe_days(days) or 'the next day'}.")
     if expired := [day for day in days if manifests[day].expired_rows]:
-        warn(f"gc has removed the rows of {describe_days(expired)}, so it will go without them.")
+        warn(f"gc has removed the rows of {describe_days(expired)}, so training will skip them.")

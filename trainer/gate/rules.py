@@ -131,7 +131,7 @@ def _baseline_failures(rules: PromoteSpec, challenger: EvalResult) -> Iterator[s
         if value < min_auc:
             yield (
                 f"it does not clearly beat chance: its AUC is {value:.4f}, and {main_constant.rows:,} rows with "
-                f"{challenger.overall.positives:,} positives call for {min_auc:.4f}"
+                f"{challenger.overall.positives:,} positives need at least {min_auc:.4f}"
             )
         elif not main_constant.loss < main_constant.constant_loss:
             yield f"it does not beat a constant score: {_describe_losses(main_constant)}"

@@ -45,7 +45,7 @@ chain with all its parts, or a side table's folder."""
 _DAY_IN_PATH = re.compile(
     r"(?:(?:features|rejects|labels/[^/]+)/dt=|(?:zch|past|catalogue|outcomes)/[^/]+/)(\d{4}-\d\d-\d\d)"
 )
-_NOTHING_REMOVED = "So no leftovers were removed. If the storage is failing, try again once it is sound."
+_NOTHING_REMOVED = "So no leftovers were removed. If the storage is failing, try again once it works."
 
 
 def _units_named_by(manifest: Manifest) -> Iterator[str]:

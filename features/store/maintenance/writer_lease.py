@@ -85,7 +85,7 @@ class WriterLease:
         """Raises RecmillError if the lease is lost. Call it before committing or removing anything."""
         if not self.is_held():
             raise RecmillError(
-                f"This job has lost its claim on {self.root}, as happens if it stands still for {LEASE_SECONDS} s and "
+                f"This job has lost its claim on {self.root}, as happens if it hangs for {LEASE_SECONDS} s and "
                 "another job starts. It has stopped. Run it again."
             )
 

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from features.columns.days import Days
 from features.runtime.errors import RecmillError
+from recmill.api import commands
 from tests.spark_jobs.daily_logs import (
     BY_TIME,
     LAYOUTS,
@@ -113,6 +115,19 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
 
 
 @pytest.mark.slow
+def test_a_dry_run_with_mend_lists_the_earlier_and_the_stale_days_that_the_job_builds(project, capsys):
+    write_days(project, range(6), USER_FEATURE | COUNT_RECENT).fg()
+    write_day(project, 0, "aaab")
+    write_day(project, 2, "aaab")
+    pipeline, named_day = project.load(), Days.parse(DAY3)
+
+    plan = commands.fg(pipeline, named_day, dry_run=True, mend=True)
+    assert (plan["days"], plan["outdated"]) == (day_names(0, 1, 2, 3, 4), {})
+    assert commands.fg(pipeline, named_day, mend=True)["days"] == plan["days"]
+    assert "To bring them up to date" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_a_new_day_after_a_stale_one_is_stale_too_and_the_next_job_mends_both(project):
     write_days(project, [0, 2], USER_FEATURE | LIFETIME_COUNT_FEATURE).fg(f"source.gaps={DAY2}")
     write_day(project, 1)
@@ -129,7 +144,7 @@ def test_days_beyond_one_whose_source_is_gone_are_not_built_in_vain(project, cap
     write_day(project, 0, "aaa")
     shutil.rmtree(project.folder / "events" / DAY3)
     assert project.fg(f"source.gaps={DAY2}", start=DAY1)["days"] == [DAY1, DAY2]
-    assert f"Nothing can mend {DAY3}, {DAY4} until" in capsys.readouterr().err
+    assert f"{DAY3}, {DAY4} cannot be recomputed until" in capsys.readouterr().err
 
 
 @pytest.mark.slow

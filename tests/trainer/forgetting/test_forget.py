@@ -175,7 +175,7 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
     assert (result["champion"], result["older_versions"], result["not_found"]) == (3, [1, 2], 1)
     assert "dense weights" in result["remains"][0] and "until gc expires them" in " ".join(result["remains"])
     remains = " ".join(result["remains"])
-    assert "as the host of others" in remains and "gc spares 1 for" in remains
+    assert "as the host of others" in remains and "gc keeps 1 for" in remains
     columns_after = project.stored_columns()
     for name in columns_before.keys() - {"host", "host__key", "fans", "fans__key", "callers", "callers__key"}:
         assert columns_after[name] == [columns_before[name][n] for n in remaining], name

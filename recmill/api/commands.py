@@ -86,7 +86,7 @@ def train(
     from features.runtime.errors import RecmillError
 
     if restart + rewind + bool(init_from) > 1 or (fresh_optimizer and not init_from):
-        raise RecmillError("Give one of --restart, --rewind and --init-from. --fresh-optimizer goes with the last.")
+        raise RecmillError("Give one of --restart, --rewind and --init-from. --fresh-optimizer needs --init-from.")
     if environment.under_torchrun() and (nproc > 1 or spark):
         raise RecmillError("torchrun starts the ranks here. Leave out --nproc and --spark.")
     if pipeline.train.on_ray and (spark or environment.under_torchrun()):
@@ -355,7 +355,7 @@ def serve(
     from features.runtime.errors import RecmillError
 
     if (model and alias) or not (model or pipeline):
-        raise RecmillError("Give a pipeline file or --model. --alias goes with the file alone.")
+        raise RecmillError("Give a pipeline file or --model. --alias needs the file, and excludes --model.")
     if token is not None and not (token := token.strip()):
         raise RecmillError("The token is empty. Give one, or leave --token out.")
     environment.require_scoring(sharded=bool(memory or devices), served=True)

@@ -113,9 +113,17 @@ class CountedCollectives:
         self.backend.all_to_all_single(received, sent, receive_counts, send_counts, group)
 
 
+def is_shared(array: np.ndarray) -> bool:
+    """Returns whether the array lies in memory that the ranks of this machine share."""
+    bounds = ([int(address, 16) for address in mapping.addr.split("-")] for mapping in _shared_mappings())
+    return any(start <= array.ctypes.data < stop for start, stop in bounds)
+
+
 def private_bytes(arrays: Iterable[np.ndarray]) -> int:
-    """Returns the memory of these arrays that this process does not share with the other ranks of its machine."""
-    shared = [part for part in psutil.Process().memory_maps(grouped=False) if "recmill-shared" in part.path]
-    address_ranges = [range(*(int(address, 16) for address in part.addr.split("-"))) for part in shared]
-    unshared = [array for array in arrays if not any(array.ctypes.data in addresses for addresses in address_ranges)]
-    return sum(array.nbytes for array in unshared) + sum(part.anonymous for part in shared)
+    """Returns the bytes of the arrays that are not shared, plus those of shared pages that this rank has changed."""
+    copied_on_write = sum(mapping.anonymous for mapping in _shared_mappings())
+    return int(copied_on_write + sum(array.nbytes for array in arrays if not is_shared(array)))
+
+
+def _shared_mappings() -> list[Any]:
+    return [mapping for mapping in psutil.Process().memory_maps(grouped=False) if "recmill-shared" in mapping.path]

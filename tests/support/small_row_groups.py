@@ -14,9 +14,9 @@ DAY_ROWS = 2611
 """That makes 131 row groups, of which the last is short."""
 
 
-def use_small_windows(patch):
-    """Makes the reader take `GROUP_ROWS` for a full row group."""
-    patch.setattr(read_plan, "SHARD_ROWS", GROUP_ROWS)
+def use_small_windows(patch, group_rows=GROUP_ROWS):
+    """Makes the reader take this many rows for a full row group."""
+    patch.setattr(read_plan, "SHARD_ROWS", group_rows)
 
 
 def build_with_small_groups(project, group_rows=GROUP_ROWS):

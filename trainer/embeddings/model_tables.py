@@ -1,6 +1,7 @@
 """All embedding tables of a model in training, as one rank sees them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,9 @@ class ModelTables(Mapping[str, EmbeddingTable]):
             pipeline.train.seed,
             feature.zch.layout if feature.zch else None,
             self.ranks.all_gather if is_split_by_rows else None,
-            PreloadedVectors.read(file, feature, model.config.embedding_dim, f"train.tables.{name}.load")
+            self.ranks.per_machine(
+                partial(PreloadedVectors.read, file, feature, model.config.embedding_dim, f"train.tables.{name}.load")
+            )
             if file
             else None,
             self.ranks.per_machine,

@@ -48,16 +48,16 @@ def row_counts(monkeypatch):
     """For each task, how often it has been trained on each row."""
     counts = {"click": Counter(), "buy": Counter()}
 
-    def prepare(objective, rows, rate, real=RowRankingObjective.prepare):
-        prepared = real(objective, rows, rate)
+    def stage(objective, rows, rate, real=RowRankingObjective.stage):
+        prepared = real(objective, rows, rate)()
         for task, weights in zip(objective.tasks, prepared.targets.weights.numpy(), strict=True):
             counts[task.name].update(rows.extras["__row_id"].to_numpy()[weights > 0].tolist())
-        return prepared
+        return lambda: prepared
 
     columns = RowRankingObjective.target_columns.fget
     with_row_ids = property(lambda objective: [*columns(objective), "__row_id"])
     monkeypatch.setattr(RowRankingObjective, "target_columns", with_row_ids)
-    monkeypatch.setattr(RowRankingObjective, "prepare", prepare)
+    monkeypatch.setattr(RowRankingObjective, "stage", stage)
     return counts
 
 

@@ -67,7 +67,7 @@ class TableSpec(Section):
     `sgd`."""
     load: VectorFile | None = None
     """Pretrained vectors: the path of a parquet file with the columns `id` and `vector`, or `{path, id, vector}` to
-    name other columns. An id starts from its vector whenever it gets a row. Every rank holds the file in memory."""
+    name other columns. An id starts from its vector whenever it gets a row. Every machine holds the file in memory."""
 
     @field_validator("load", mode="before")
     @classmethod

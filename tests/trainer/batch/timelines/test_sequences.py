@@ -67,11 +67,9 @@ def test_a_row_within_a_run_gets_the_user_vector_that_it_would_get_alone(
             rows = rows.drop_columns(["seen__until", "seen__ties"]).append_column("seen__until", [until])
             rows = rows.append_column("seen__ties", [until * 0])
         spans = real_spans(self, rows)["seen"]
-        return {
-            "seen": replace(
-                spans, row_times=spans.row_times + (np.arange(len(rows)) % 3 == 0) * 10**9 * (pointers == "other times")
-            )
-        }
+        if pointers == "other times":  # a third of the rows
+            spans = replace(spans, row_times=spans.row_times + (spans.stops % 3 == 0) * 10**9)
+        return {"seen": spans}
 
     monkeypatch.setattr(type(logs), "spans", altered_spans)
     runs = Runs(stored, segments, [], model.maps)
@@ -96,7 +94,9 @@ def test_a_row_within_a_run_gets_the_user_vector_that_it_would_get_alone(
             model.module,
             model.tables,
             user_tower,
-            "cpu",
+            torch.device("cpu"),
         )
         monkeypatch.setattr(TimelineSequencer, "_group_equal_rows", lambda *_: run_indices)
-        torch.testing.assert_close(run_forward(rows, model.module, model.tables, user_tower, "cpu"), alone)
+        torch.testing.assert_close(
+            run_forward(rows, model.module, model.tables, user_tower, torch.device("cpu")), alone
+        )

@@ -1,4 +1,4 @@
-"""A real S3 server, SeaweedFS, on loopback."""
+"""A real S3 server, SeaweedFS, on loopback or within a test's own network."""
 
 import json
 import os
@@ -17,19 +17,23 @@ PORT_OPTIONS = [
 ]
 
 
-@contextmanager
-def s3_server(folder):
-    """Yields a function from a path to its URI in a new bucket. It accepts the dummy keys that conftest.py sets."""
+def find_weed():
+    """Returns the path of SeaweedFS's command, or skips the test."""
     weed = shutil.which("weed", path=f"{sys.prefix}/s3/bin:{os.environ['PATH']}")
-    if not weed:
-        pytest.skip("needs SeaweedFS: run packaging/s3-server.sh")
+    return weed or pytest.skip("needs SeaweedFS: run packaging/s3-server.sh")
+
+
+@contextmanager
+def s3_server(folder, host="127.0.0.1"):
+    """Yields a function from a path to its URI in a new bucket. It accepts the dummy keys that conftest.py sets."""
+    weed = find_weed()
     keys = {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     options = _free_ports(PORT_OPTIONS) | {
         "-ip": "127.0.0.1",
         "-ip.bind": "127.0.0.1",
-        "-s3.ip.bind": "127.0.0.1",
+        "-s3.ip.bind": host,
         "-dir": folder,
         "-s3.config": folder / "s3.json",
         "-s3.port.iceberg": 0,
@@ -41,7 +45,7 @@ def s3_server(folder):
         "-s3.localSocket": "s3.sock",
     }
     command = [weed, "server", "-s3", *(f"{name}={value}" for name, value in options.items())]
-    endpoint = f"127.0.0.1:{options['-s3.port']}"
+    endpoint = f"{host}:{options['-s3.port']}"
     with open(folder / "log", "wb") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server:
         try:
             _make_bucket(endpoint, server, folder / "log")

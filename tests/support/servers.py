@@ -16,11 +16,11 @@ import uvicorn
 from tests.support.forking import ForkedProcess
 
 
-def http_request(port, route, body=None, **headers):
+def http_request(port, route, body=None, host="127.0.0.1", **headers):
     """GETs the route, or POSTs `body` to it. Returns the status and the response, parsed if it is a JSON object."""
     method = "GET" if body is None else "POST"
     content = json.dumps(body) if isinstance(body, dict) else body
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+    with closing(http.client.HTTPConnection(host, port, timeout=60)) as connection:
         connection.request(method, route, content, {"Content-Type": "application/json"} | headers)
         response = connection.getresponse()
         text = response.read().decode()
@@ -58,12 +58,12 @@ def server_thread(app):
 
 
 @contextmanager
-def server_process(module, *arguments, cwd=None, port=None, **variables):
+def server_process(module, *arguments, cwd=None, port=None, host="127.0.0.1", **variables):
     """Runs `python -m module arguments --host … --port …` in a forked process. Yields the port once it is healthy."""
     port = port or free_port()
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"} | variables
-    with ForkedProcess(module, *arguments, "--host", "127.0.0.1", "--port", port, cwd=cwd, env=environment) as server:
-        eventually(lambda: server.poll() is not None or http_request(port, "/health")[0] == 200)
+    with ForkedProcess(module, *arguments, "--host", host, "--port", port, cwd=cwd, env=environment) as server:
+        eventually(lambda: server.poll() is not None or http_request(port, "/health", host=host)[0] == 200)
         assert server.poll() is None, server.stderr
         try:
             yield port

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -55,15 +56,22 @@ class RankOutcome:
 
 
 class FailureMonitor:
-    """Shares heartbeats, and the cause of the first failure, through the ranks' store. Without one it only reports."""
+    """Shares heartbeats, and the cause of the first failure, through the ranks' store. Without one it only reports.
+
+    Rank 0 listens for every other rank, and those for rank 0 alone, so the store's load grows only with their number.
+    """
 
     def __init__(self, ranks: Ranks, store: dist.Store | None) -> None:
         self._ranks = ranks
         self._store = store
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(store,), daemon=True)
-        if store:
-            self._thread.start()
+        self._cause: str | None = None
+        self._store_answered = threading.Event()
+        # A call to a store whose machine is lost blocks for many minutes, so another thread keeps the time.
+        targets: list[Callable[[], None]] = [partial(self._exchange_heartbeats, store), self._watch] if store else []
+        self._threads = [threading.Thread(target=target, daemon=True) for target in targets]
+        for thread in self._threads:
+            thread.start()
 
     def report(self, error: BaseException) -> RankLost | None:
         """Tells the other ranks of this rank's error. If it only follows from theirs, returns what to raise instead."""
@@ -82,17 +90,17 @@ class FailureMonitor:
         return lost
 
     def stop(self) -> None:
-        """Ends the heartbeats, and waits for their thread."""
+        """Ends the heartbeats, and waits for their threads."""
         self._stopped.set()
-        if self._thread.is_alive():
-            self._thread.join(GRACE_SECONDS)
+        for thread in self._threads:
+            thread.join(GRACE_SECONDS)
 
     def _first_cause(self) -> str | None:
         return self._store.get("cause").decode() if self._store and self._store.check(["cause"]) else None
 
-    def _watch(self, store: dist.Store) -> None:
+    def _watch(self) -> None:
         """Ends this process if it is left waiting for a rank that has failed, hangs, or has lost its machine."""
-        cause = self._wait_for_failure(store)
+        cause = self._wait_for_failure()
         if cause and not self._stopped.wait(GRACE_SECONDS):
             print_error(cause)
             callback = threading.Thread(target=self._ranks.on_failure, args=(cause,), daemon=True)
@@ -100,12 +108,21 @@ class FailureMonitor:
             callback.join(GRACE_SECONDS / 2)
             os._exit(2)
 
-    def _wait_for_failure(self, store: dist.Store) -> str | None:
-        """Sends and checks heartbeats. Returns the cause of a failure, or None once it is stopped."""
+    def _wait_for_failure(self) -> str | None:
+        """Returns the cause of a failure, or None once it is stopped."""
+        unanswered_seconds = 0  # counted, as the clock also runs on while some call holds the GIL
+        while not self._cause and not self._stopped.wait(1):
+            unanswered_seconds = 0 if self._store_answered.is_set() else unanswered_seconds + 1
+            self._store_answered.clear()
+            if unanswered_seconds >= SILENCE_SECONDS:
+                return f"The machine with the ranks' rendezvous store has not been heard from for {SILENCE_SECONDS} s."
+        return self._cause
+
+    def _exchange_heartbeats(self, store: dist.Store) -> None:
+        """Sends and checks heartbeats until it is stopped, or has set the cause of a failure."""
         ranks = self._ranks
-        last_heard = {rank: (-1, time.monotonic()) for rank in range(ranks.count) if rank != ranks.rank}
-        cause: str | None = None
-        while not cause and not self._stopped.wait(HEARTBEAT_SECONDS):
+        last_heard = {rank: (-1, time.monotonic()) for rank in (range(1, ranks.count) if ranks.is_rank0 else [0])}
+        while not self._cause and not self._stopped.wait(HEARTBEAT_SECONDS):
             try:
                 store.add(f"beats/{ranks.rank}", 1)
                 for rank, (last_count, last_time) in last_heard.items():
@@ -113,8 +130,8 @@ class FailureMonitor:
                     if count != last_count or not ranks.expects_heartbeats:
                         last_heard[rank] = count, time.monotonic()
                     elif time.monotonic() > last_time + SILENCE_SECONDS:
-                        cause = f"Rank {rank} has not been heard from for {SILENCE_SECONDS} s."
-                cause = self._first_cause() or cause
+                        store.compare_set("cause", "", f"Rank {rank} has not been heard from for {SILENCE_SECONDS} s.")
+                self._cause = self._first_cause()
+                self._store_answered.set()
             except RuntimeError as error:
-                cause = f"The ranks' rendezvous store is gone: {str(error).splitlines()[0]}"
-        return cause
+                self._cause = f"The ranks' rendezvous store is gone: {str(error).splitlines()[0]}"

@@ -5,12 +5,15 @@ import signal
 import time
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 import ray
 
 from features.runtime.errors import RecmillError
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.distributed import assert_ended, checkpoint_names, mlflow_runs, start_training
+from tests.support.models import assert_scores_alike, registered_model
+from tests.support.project import DAY4
 from tests.support.simulated.shop import DAY_ROWS
 
 pytestmark = pytest.mark.slow
@@ -57,6 +60,25 @@ def test_after_losing_a_server_and_a_trainer_it_ends_with_the_weights_of_an_unbr
     assert (result["restarts"], result["trained_rows"], result["usage"]["staleness_max"]) == (2, 6 * DAY_ROWS, 8)
     assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
     assert_ended(descendants)
+
+
+def test_two_trainers_on_one_server_learn_every_row_once_and_export_the_model_that_they_scored(shop, embedded_ray):
+    """The order in which the trainers' gradients arrive is not fixed, so no other job has the very same weights."""
+    address = ray.get_runtime_context().gcs_address
+    alone = shop.fit("name=one")
+    hybrid = "train.hybrid={servers: 1, staleness: 2, memory: 100MB}"
+    result = shop.train(hybrid, f"train.ray={{address: '{address}', restarts: 0}}", nproc=2)
+
+    assert (result["trained_rows"], result["eval_rows"]) == (3 * DAY_ROWS, DAY_ROWS)
+    assert result["usage"]["staleness_max"] == 2 and mlflow_runs(shop)[0].data.params["train.ranks"] == "2"
+    assert 0.8 < result["metrics"]["auc"] == pytest.approx(alone["metrics"]["auc"], abs=0.03)
+    assert checkpoint_records(shop)[-1]["steps"] == checkpoint_records(shop, "one")[-1]["steps"]
+    tensors, expected = read_checkpoint(shop), read_checkpoint(shop, "one")
+    for name in ("table-user/keys", "table-user/updated"):
+        assert tensors[name].equal(expected[name])
+    assert (tensors["table-user/momentum1"] > 0).any(1).equal((expected["table-user/momentum1"] > 0).any(1))
+    served = registered_model(shop, result).predict(pq.read_table(shop.folder / f"events/{DAY4}"))
+    assert_scores_alike(served, shop.holdout_scores(result).sort_by("__row_id"))
 
 
 @pytest.mark.lengthy

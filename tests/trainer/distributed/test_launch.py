@@ -85,7 +85,7 @@ def test_a_job_saved_on_two_ranks_and_resumed_on_three_sees_every_row_once(shop)
 
 
 def run_in_private_network(script, *arguments):
-    """torchrun listens on every address, so it is given a network that has only loopback."""
+    """torchrun, which Spark starts, listens on every address, so it is given a network that has only loopback."""
     wrapper = ["unshare", "--map-root-user", "--net", "sh", "-c"]
     if not shutil.which("unshare") or subprocess.run([*wrapper, "ip link set lo up"], capture_output=True).returncode:
         pytest.skip("needs unshare and ip, and the right to make a network namespace")
@@ -95,17 +95,6 @@ def run_in_private_network(script, *arguments):
     }
     command = [*wrapper, f"ip link set lo up && {script}", "sh", *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-
-
-def test_torchrun_on_two_nodes(shop):
-    one_rank = shop.fit(*SGD, "name=one")
-    node = 'torchrun --nnodes 2 --node-rank {} --master-addr 127.0.0.1 -m recmill train "$@" --json'
-    completed = run_in_private_network(
-        f"{{ {node.format(1)} & {node.format(0)} && wait $!; }}", shop.path, *set_options(SGD)
-    )
-    assert completed.returncode == 0, completed.stderr
-    assert json.loads(completed.stdout)["metrics"] == pytest.approx(one_rank["metrics"], abs=1e-4)
-    assert mlflow_runs(shop)[0].data.params["train.ranks"] == "2"
 
 
 def test_ranks_as_tasks_of_spark(shop):

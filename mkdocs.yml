@@ -78,6 +78,7 @@ nav:
           - how-to/compare-models.md
           - how-to/resume-and-fine-tune.md
           - how-to/several-gpus.md
+          - how-to/check-a-gpu.md
           - how-to/large-tables.md
           - how-to/train-from-kafka.md
           - how-to/own-training-loop.md

@@ -10,7 +10,6 @@ from docgen.pages.values import type_and_default
 from docgen.value_schemas import Schema
 from features.io.file_layout import FileLayout
 from features.runtime.sections import TypedSection
-from trainer.config.sections.tasks import Loss
 
 
 class KeyList:
@@ -48,8 +47,6 @@ class KeyList:
             yield type_and_default(key) + _applicable_types(key, section)
             if not key.section:
                 yield key.description
-                if section is Loss and key.name == "type":
-                    yield _losses()
             elif (first_path := self._path_by_section[key.section]) != key_path:
                 yield key.description
                 yield f"It has the same keys as [`{first_path}`](#{anchor(self._heading.format(first_path))})."
@@ -92,10 +89,3 @@ def _applicable_types(key: Key, section: SectionClass | None) -> str:
         return ""
     types = [f"`{name}`" for name, key_names in section.keys_by_type.items() if key.name in key_names]
     return f" · **Only for:** {', '.join(types)}" if types else ""
-
-
-def _losses() -> str:
-    summaries = {
-        name: class_docstring(Loss(type=name).function_class).partition("\n\n")[0] for name in Loss.keys_by_type
-    }
-    return "\n".join(f"- `{name}`: {' '.join(summary.split())}" for name, summary in summaries.items())

@@ -28,7 +28,7 @@ def type_and_default(key: Key) -> str:
     """Returns a line such as "**Type:** integer > 0 · **Default:** `256`"."""
     words = _words(key.schema)
     if key.section and (short_key := shorthand_key(key.section)):
-        words += f", or just the value of `{short_key}`"
+        words += f" (a section can be just the value of its `{short_key}`)"
     if key.default is not None and NULL in key.schema.get("anyOf", ()):
         words += ", or `null`"
     parts = [f"**Type:** {words}"]

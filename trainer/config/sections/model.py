@@ -168,7 +168,7 @@ class InputEncoderSpec(Section):
 
 
 class ModelSpec(InputEncoderSpec):
-    """The `model:` section chooses the model and what it predicts.
+    """The model to train, and what it predicts.
 
     Beside the keys here, each model type has keys such as `embedding_dim` and `hidden`, which go in the same section.
     After a change to the model's structure, train with `--restart` or `--init-from`.

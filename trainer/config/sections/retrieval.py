@@ -109,7 +109,7 @@ class IndexSpec(TypedSection):
 
 
 class RetrievalSpec(Section):
-    """The `retrieval:` section describes a retrieval model's user features, negatives, evaluation and index.
+    """A retrieval model's user features, negatives, evaluation and index.
 
     Retrieval models need it, together with `catalogue:`, which lists the item's features. A feature in neither section
     is not used. Ranking models ignore this section.

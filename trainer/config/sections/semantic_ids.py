@@ -91,7 +91,7 @@ class VaeSpec(Section):
 
 
 class SemanticIdsSpec(Section):
-    """The optional `semantic_ids:` section configures `recmill semantic-ids`.
+    """How `recmill semantic-ids` quantizes the items' vectors into codes.
 
     That command quantizes each item's vector into a few short codes, such as `3_17_5`, and writes a table of them that
     you can join as features.

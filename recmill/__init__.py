@@ -111,7 +111,7 @@ def load_model(
     Loading a model runs any Python classes that its pipeline file named, so load only models that you trust.
 
     ```python
-    model = recmill.load_model("models:/shop@champion", tracking_uri="sqlite:///mlflow.db")
+    model = recmill.load_model("models:/shop@champion", "sqlite:///mlflow.db")
     ```
     """
     environment.require_scoring(sharded=bool(memory or devices))

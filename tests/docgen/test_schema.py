@@ -67,7 +67,11 @@ def test_a_shipped_example_is_valid(path):
 def test_the_manuals_whole_pipeline_files_are_valid():
     fences = [fence for page in hand_written_pages() for fence in read_fences(page) if fence.language == "yaml"]
     contents = {fence.place: parse_yaml(fence.text) for fence in fences if "not checked" not in fence.directives}
-    whole = {place: content for place, content in contents.items() if {"name", "model"} <= content.keys()}
+    whole = {
+        place: content
+        for place, content in contents.items()
+        if "name" in content and content.keys() & {"source", "features_from"}
+    }
     assert len(whole) > 1
     assert {place: errors for place, content in whole.items() if (errors := schema_errors(content))} == {}
 

@@ -139,7 +139,7 @@ class FeatureList:
                 spec["embedding_name"] = self.names[owner]
             elif owner != name:
                 feature.add_note(
-                    f"It has its own table, because it does not compute ids in the same way as {owner}.",
+                    f"It has a separate table, because it does not compute ids in the same way as {owner}.",
                     "embedding_name",
                 )
 
@@ -209,7 +209,8 @@ class FeatureList:
         """Converts a feature after its input features. `dependents` are the features waiting for it, to find cycles."""
         declared = self.declared[name]
         if name in dependents:
-            raise declared.message.error(f"features feed each other in a circle: {' -> '.join((*dependents, name))}.")
+            cycle = " -> ".join((*dependents, name))
+            raise declared.message.error(f"features depend on each other in a cycle: {cycle}.")
         if name in self._visited:
             return
         try:

@@ -34,7 +34,7 @@ def test_what_is_lost_is_listed(convert, tmp_path):
     assert (converted.train["tables"], converted.train["epochs"]) == ({"user": {"frozen": True}}, 2)
     expected = {
         "[same].init_fn": "no such setting",
-        "[other].embedding_name": "its own table",
+        "[other].embedding_name": "a separate table",
         "[other].embedding_dim": "Here it is 8",
         "[own]": "compiled operator",
         "[fed]": "reads own, which is left out",

@@ -44,7 +44,7 @@ def test_the_parser_reads_what_protobuf_reads():
         (USER, 'line 2: .* there is a feature "user" already'),
         (feature("raw_feature", "a", ""), r"line 2: feature_configs.raw_feature\[a\]: expression is missing"),
         (feature("raw_feature", "a", 'expression: "a"'), "line 2: .* expected a side and a name"),
-        (feature("raw_feature", "a", 'expression: "feature:a"'), "line 2: .* in a circle"),
+        (feature("raw_feature", "a", 'expression: "feature:a"'), "line 2: .* in a cycle"),
         (feature("raw_feature", "a", 'expression: "item:a" normalizer: "log"'), "line 2: .*normalizer: expected"),
         (f"model_config {{ {group('all', 'usr')} mmoe {{}} }}", 'line 2: .* no feature "usr". Did you mean "user"'),
     ],

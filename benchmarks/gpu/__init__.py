@@ -1,4 +1,6 @@
-"""`make gpu-check`: compares a GPU's results with the CPU's, and measures its speed. docs/gpu.md describes it.
+"""`make gpu-check`: compares a GPU's results with the CPU's, and measures its speed.
+
+docs/how-to/check-a-gpu.md describes it.
 
 Nothing here may need Spark or MLflow, and `__main__` and `parts` import no library at all until a part runs.
 

@@ -22,6 +22,7 @@ from benchmarks.gpu.simulated import LABELS, BatchSimulator, simulated_pipeline
 from features.config.pipeline import MULTI_TASK_TYPES
 from features.runtime.allocator import keep_freed_blocks
 from trainer.config.pipeline import Pipeline
+from trainer.config.sections.optimizers import SPARSE_STATE, SparseOptimizer
 from trainer.data.batches import RowBatch
 from trainer.distributed.process_group import join_ranks
 from trainer.embeddings.backends.rank_stores import RankShardStores
@@ -39,8 +40,16 @@ from trainer.step.train_step import TrainStep
 
 CPU = torch.device("cpu")
 TIMED_TYPES = ("dlrm", "dlrm_hstu", "hstu", "sasrec")
-TOLERANCES = {"fp32": 1e-3, "bf16": 0.15}
-"""The reference is always in fp32. bf16 has 8 bits, and a ReLU near 0 can turn a whole term of a gradient on or off."""
+VARIANTS: dict[str, tuple[dict[str, Any], float]] = {
+    "fp32": ({}, 1e-3),
+    "bf16": ({"precision": "bf16"}, 0.15),
+    "tf32": ({"tf32": True}, 0.05),
+    "compiled": ({"compile": True}, 1e-3),
+}
+"""Each variant's `train` settings, and its tolerance against plain fp32.
+
+bf16 has 8 bits and TF32 has 11, and a ReLU near 0 can turn a whole term of a gradient on or off.
+"""
 SGD = {"dense_optimizer": {"type": "sgd", "lr": 0.05}, "sparse_optimizer": {"type": "sgd", "lr": 0.5}}
 """The comparison uses SGD, as Adam and Adagrad would scale a gradient that is only rounding error up to a full step."""
 DLRM_V4 = {"embedding_dim": 512, "width": 512, "layers": 3, "heads": 4, "token_hidden": [256], "hidden": [512]}
@@ -89,6 +98,23 @@ def agreement(device: torch.device, tables_in_files: bool) -> Iterator[CheckResu
     model_types = [name for name in MODEL_CLASSES if name != "tdm"] if device.type == "cuda" else TIMED_TYPES
     for model_type in model_types:
         yield from catching_errors(model_type, _model_agreement(model_type, device, tables_in_files))
+    if not tables_in_files:
+        for optimizer in SPARSE_STATE:
+            if device.type == "cuda" or SparseOptimizer.model_validate({"type": optimizer}).stateless_when_idle:
+                yield from catching_errors(optimizer, _survives_zero_gradients(optimizer, device))
+
+
+def _survives_zero_gradients(optimizer: str, device: torch.device) -> Iterator[CheckResult]:
+    """A dense model of zeros gives the tables no gradient, which LAMB and LARS must not divide by."""
+    settings = {"batch_size": 64, "embedding_l2": 0, "sparse_optimizer": {"type": optimizer}}
+    pipeline = simulated_pipeline({"type": "dlrm"}, settings, 256)
+    simulator = BatchSimulator(pipeline)
+    with train_step_for(pipeline, simulator, device, tables_in_files=False) as train_step:
+        for weight in train_step.model.parameters():
+            weight.detach().zero_()
+        train_step.step(train_step.objective.prepare(simulator.batch(64, full_histories=False), 1))()
+        train_step.require_finite()
+    yield CheckResult("passed", f"{optimizer} with zero gradients", "every row is finite")
 
 
 def _model_agreement(model_type: str, device: torch.device, tables_in_files: bool) -> Iterator[CheckResult]:
@@ -102,21 +128,20 @@ def _model_agreement(model_type: str, device: torch.device, tables_in_files: boo
         batch_size, events = 8, 150
     else:
         batch_size, events = 64, 6 if model_type in ("din", "mind") else 0
-    pipelines = {
-        precision: simulated_pipeline(
-            model, SGD | {"batch_size": batch_size, "precision": precision, "tf32": False}, 256, events=events
-        )
-        for precision in (TOLERANCES if model_type in TIMED_TYPES else ["fp32"])
-    }
+    variants = ["fp32", "bf16"] if model_type in TIMED_TYPES else ["fp32"]
+    if device.type == "cuda" and model_type in TIMED_TYPES and not tables_in_files:
+        variants += ["tf32", "compiled"] if model_type == "dlrm" else ["tf32"]  # compiling takes up to a minute
+    settings = SGD | {"batch_size": batch_size, "tf32": False}
+    pipelines = {name: simulated_pipeline(model, settings | VARIANTS[name][0], 256, events=events) for name in variants}
     simulator = BatchSimulator(pipelines["fp32"])
     batches = [simulator.batch(batch_size, full_histories=False) for _ in range(3)]
     with train_step_for(pipelines["fp32"], simulator, CPU, tables_in_files) as train_step:
         expected = _train_and_observe(train_step, batches)
-    for precision, pipeline in pipelines.items():
+    for variant, pipeline in pipelines.items():
         with train_step_for(pipeline, simulator, device, tables_in_files) as train_step:
             actual = _train_and_observe(train_step, batches)
         errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-        yield check_errors(f"{model_type}, {precision}", errors, TOLERANCES[precision])
+        yield check_errors(f"{model_type}, {variant}", errors, VARIANTS[variant][1])
 
 
 def _train_and_observe(train_step: TrainStep, batches: list[RowBatch]) -> dict[str, Tensor]:
@@ -160,9 +185,10 @@ def timed_workloads(device: torch.device) -> dict[str, Pipeline]:
     rows, table_rows = (4096, 2**17) if on_gpu else (64, 256)
     sequences, events = (32, 4086) if on_gpu else (2, 20)
     next_item_sequences = 128 if on_gpu else 2
+    float32 = "tf32" if on_gpu else "fp32"
     ranker = {"type": "dlrm_hstu"} | (DLRM_V4 if on_gpu else {})
     pipelines = {
-        f"dlrm, fp32, {rows:,} rows of 26 ids and 13 numbers": simulated_pipeline(
+        f"dlrm, {float32}, {rows:,} rows of 26 ids and 13 numbers": simulated_pipeline(
             {"type": "dlrm"}, {"batch_size": rows}, table_rows, fields=26, numbers=13
         ),
         f"dlrm_hstu, bf16, {sequences} rows of {events:,} events": simulated_pipeline(
@@ -170,7 +196,7 @@ def timed_workloads(device: torch.device) -> dict[str, Pipeline]:
         ),
     }
     for model_type in NEXT_ITEM.models:
-        pipelines[f"{model_type}, fp32, {next_item_sequences} sequences of 200 events"] = simulated_pipeline(
+        pipelines[f"{model_type}, {float32}, {next_item_sequences} sequences of 200 events"] = simulated_pipeline(
             {"type": model_type}, {"batch_size": next_item_sequences}, table_rows // 8, fields=2, numbers=0, events=200
         )
     return pipelines

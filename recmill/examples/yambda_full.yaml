@@ -1,5 +1,6 @@
 # MLPerf's DLRMv4 on Yambda-5B, by Yandex (Apache 2.0): will this user hear half of this track?
-# Its tables take 600 GB. Times count from 0, so window 299, which is scored, is 1970-10-27.
+# Its tables take 600 GB, and it is sized for 8 GPUs of 180 GB.
+# Times count from 0, so window 299, which is scored, is 1970-10-27.
 #   recmill fg full.yaml --end 1970-10-27
 #   recmill train full.yaml --end 1970-10-27 --nproc 8
 name: dlrmv4
@@ -66,11 +67,10 @@ model:
   recompute: true
 
 train:
-  batch_size: 1024
-  accumulate: 8               # so a step has 8,192 samples, and the learning rates are 1e-6 * 8,192 / 8,192
+  batch_size: 1024            # so the learning rates are 1e-6 * 1,024 / 8,192; a batch of 8,192 does not fit
   precision: bf16
-  dense_optimizer: {type: adam, lr: 1.0e-6, betas: [0.95, 0.999]}
-  sparse_optimizer: {type: rowwise_adagrad, lr: 1.0e-6}
+  dense_optimizer: {type: adam, lr: 1.25e-7, betas: [0.95, 0.999]}
+  sparse_optimizer: {type: rowwise_adagrad, lr: 1.25e-7}
   schedule: {warmup_steps: 24000}
   clip_norm: 1.0
   embedding_l2: 0

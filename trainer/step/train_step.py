@@ -17,6 +17,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.backends.parameter_server import ShardStores
 from trainer.embeddings.model_tables import ModelTables
+from trainer.embeddings.placement.lookup_memory import warn_if_lookups_may_not_fit
 from trainer.embeddings.placement.plan import TablePlan
 from trainer.embeddings.storage.shards import all_finite
 from trainer.evaluation.base import EvalModel
@@ -62,6 +63,7 @@ class TrainStep:
         self.loss_scale = INITIAL_LOSS_SCALE
         """Used only at fp16."""
         require_compiler(model, ranks.device, self.settings.compile)
+        warn_if_lookups_may_not_fit(model, self.settings, plan)
         self.tables = ModelTables(pipeline, model, plan, ranks, shard_stores)
         self.model = model.to(ranks.device)
         self.optimizers = DenseOptimizers(model, self.settings.dense_optimizer, self.settings.schedule)
@@ -121,7 +123,8 @@ class TrainStep:
             table_gradient = self.objective.backward(batch, pooled.detach(), scale, self._sums)
         if len(self._frozen_slots):
             table_gradient.index_fill_(1, self._frozen_slots, 0)
-        self._squared_norm += torch.dot(table_gradient.view(-1), table_gradient.view(-1))
+        for part in table_gradient.view(-1).split(2**30):  # cuBLAS takes fewer than 2**31 values
+            self._squared_norm += torch.dot(part, part)
         self._all_reduce()
         self._squared_norm += torch.dot(self._gradients, self._gradients)
         # The buffer ends with the loss and the squared norm.

@@ -181,7 +181,7 @@ def test_the_full_pipeline_has_the_references_size_and_would_pass_the_checker(tm
     )
 
     log = ResultLog(str(tmp_path))
-    first_eval_step, eval_interval = eval_grid(FULL_SIZE["train_samples"], 8192, 0.001)
+    first_eval_step, eval_interval = eval_grid(FULL_SIZE["train_samples"], 1024, 0.001)
     log.events.event("cache_clear", False)
     log.events.start("init_start")
     for name, value in (logged_settings(pipeline, 8, True) | FULL_SIZE).items():
@@ -193,7 +193,7 @@ def test_the_full_pipeline_has_the_references_size_and_would_pass_the_checker(tm
         (first_eval_step + eval_interval, 0.75),
     ):  # made up, to hold the settings and the grid to the rules
         for name in ("block_start", "block_stop", "eval_accuracy"):
-            log.events.event(name, auc, {"samples_count": step * 8192})
+            log.events.event(name, auc, {"samples_count": step * 1024})
     log.events.end("run_stop", metadata={"status": "success"})
     log.flush()
     assert not broken_rules(tmp_path / "result_0.txt", monkeypatch)

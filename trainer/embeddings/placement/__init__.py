@@ -3,4 +3,5 @@
 plan               `TablePlan`, which both planners return, and its printed form
 torchrec_planner   for tables in the ranks' memory
 bucket_planner     for tables on servers or in files
+lookup_memory      what a step of a timeline model takes on a GPU, beside the tables
 """

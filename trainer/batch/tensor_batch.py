@@ -45,7 +45,7 @@ def to_keyed_jagged(
 
 @dataclass
 class TensorBatch(Batch):
-    """What `recmill.read` yields to a user's training loop. docs/how-to/own-training-loop.md describes the fields."""
+    """What `recmill.read` yields to a user's training loop. docs/reference/python.md describes the fields."""
 
     dense_features: torch.Tensor
     sparse_features: KeyedJaggedTensor

@@ -144,7 +144,7 @@ def read(
     - `position`: the `position` of a batch, to continue after it. Keep the settings; the number of ranks may differ.
     - `overrides`: a list of `KEY=VALUE` strings, as for `--set`.
     - `settings`: any of the `train` keys `batch_size` (over all ranks), `batch_cost`, `shuffle`, `shuffle_days`,
-      `epochs`, `seed` and `sample_weight`. The pipeline file's values are the defaults.
+      `read_shards`, `epochs`, `seed` and `sample_weight`. The pipeline file's values are the defaults.
 
     ```python
     batches = recmill.read("pipeline.yaml", "2025-03-01", "2025-03-07", batch_size=4096)

@@ -136,7 +136,7 @@ class Settings(AirflowSection):
     wait: WaitSettings = WaitSettings()
     """How to wait for a day's raw data."""
     spark: SparkSettings = SparkSettings()
-    """How to submit the Spark jobs."""
+    """How the tasks `features` and `score` are submitted to Spark."""
     train: TrainSettings = TrainSettings()
     """Where to train."""
 

@@ -129,7 +129,7 @@ class DataPipeline(FeatureSet):
     different name or file cannot write to it.
     """
     source: SourceSpec
-    """The event log, and the side tables to join to it."""
+    """The event log: where it is, how to read it, and which rows to use."""
     ready: ReadySpec = ReadySpec()
     """How to tell that all of a day's input files have arrived."""
     unique: Names = Field([])
@@ -151,7 +151,7 @@ class DataPipeline(FeatureSet):
     job: JobSpec = JobSpec()
     """Settings of the Spark job that builds the features."""
     retention: RetentionSpec = RetentionSpec()
-    """How many days, checkpoints and model versions `recmill gc` keeps."""
+    """How much history `recmill gc` keeps."""
     holdout: SkipJsonSchema[str] = "1d"
     """A copy of `train.holdout`, since by default fitting leaves those days out."""
     null_labels: SkipJsonSchema[bool] = False

@@ -76,7 +76,7 @@ class Feature(Encoding):
     column of the same name, that name means the column; write `feature:NAME` for the feature.
     """
     sequence: SequenceSpec | None = None
-    """Reads the inputs as sequences, and computes the feature for each step."""
+    """Reads a feature's input as a sequence of steps."""
     stub_type: bool = False
     """Makes this an intermediate feature: other features can read it, but it is not stored and the model does not see
     it.

@@ -28,7 +28,7 @@ Faults = Iterator[tuple[str, str]]
 
 
 class FeatureLimits(Section):
-    """Limits for one feature, label or ZCH table. A limit that is left out here is taken from `quality:`."""
+    """A limit that an entry leaves out is taken from `quality:`."""
 
     max_null_rate: float | None = Field(None, ge=0, le=1)
     """The highest share of a day's rows in which a feature may be null, counted before its `default` is applied.
@@ -278,8 +278,7 @@ def _feature_faults(
         # A conversion is null on most rows by design, so the limit for all features does not apply to labels.
         if (has_stated_limits or not is_label) and _exceeds(null_rate, rules.limit(name, "max_null_rate")):
             yield f"max_null_rate of {name}", f"{name} is null in {null_rate:.0%} of the rows"
-        is_comparable = name in features.features and (has_stated_limits or not _varies_with_time(features, name))
-        if not (is_label or is_comparable):
+        if not (is_label or is_compared(name, rules, features)):
             continue
         if None not in (null_rate, usual_null_rate) and _exceeds(
             null_rate - usual_null_rate, rules.limit(name, "max_null_rise"), noise
@@ -307,5 +306,9 @@ def _table_faults(manifest: Manifest, baseline: Sequence[Manifest], rules: Quali
             yield f"max_unknown_rise of {table}", fault
 
 
-def _varies_with_time(features: FeatureSet, name: str) -> bool:
-    return any(features.features[other].varies_with_time for other in features.with_dependencies([name]))
+def is_compared(name: str, rules: QualitySpec, features: FeatureSet) -> bool:
+    """Whether `name` is a feature that the gate compares with earlier days. One that varies with time must be named."""
+    if name not in features.features:
+        return False
+    varies_with_time = any(features.features[other].varies_with_time for other in features.with_dependencies([name]))
+    return name in rules.features or not varies_with_time

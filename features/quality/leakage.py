@@ -1,5 +1,7 @@
 """Detects label leakage: a feature that almost equals the label, such as an outcome that is logged in the same row."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
@@ -7,7 +9,27 @@ from features.columns.ragged import Ragged
 from features.quality.auc import auc
 
 SUSPICIOUS_AUC = 0.97
+"""A feature whose AUC alone is this high is suspected, whatever the others score."""
+STRONG_AUC = 0.85
+SUSPICIOUS_LEAD = 0.2
+"""A feature of `STRONG_AUC` or more is suspected if its AUC is this far above that of every other feature."""
 MIN_ROWS_PER_CLASS = 10
+
+
+def suspected_leaks(aucs: Mapping[str, float | None]) -> dict[str, str]:
+    """Returns the features that may leak the label, given each one's AUC alone.
+
+    Each comes with words that complete "it predicts the label". Almost perfect features are not compared with the
+    others, so that one leak does not hide another.
+    """
+    known = {name: value for name, value in aucs.items() if value}
+    suspects = {name: f"almost perfectly (AUC {value:.3f})" for name, value in known.items() if value >= SUSPICIOUS_AUC}
+    others = sorted(((value, name) for name, value in known.items() if name not in suspects), reverse=True)
+    if len(others) > 1:
+        (best, name), (next_best, _) = others[:2]
+        if best >= STRONG_AUC and best - next_best >= SUSPICIOUS_LEAD:
+            suspects[name] = f"far better than the other features (AUC {best:.3f} against {next_best:.3f})"
+    return suspects
 
 
 def single_feature_auc(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -> float | None:

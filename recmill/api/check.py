@@ -13,7 +13,7 @@ from rich.table import Table
 from features.columns.ragged import Ragged
 from features.quality import leakage
 from features.runtime.console import console, plural, say, warn
-from recmill.api.data_sample import DataSample
+from recmill.api.data_sample import DataSample, SampleRows
 from trainer.config.pipeline import Pipeline
 from trainer.config.tasks import Task
 
@@ -22,26 +22,31 @@ def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
     """Computes the sample's features and labels, builds the model, and warns of what looks wrong. Writes nothing."""
     with ExitStack() as stack:
         sample = DataSample(pipeline, stack, verbose)
-        features, other_columns = sample.compute()
+        rows = sample.compute()
         days = sample.days()
-    labels = _task_labels(pipeline, features, other_columns)
+    labels = _task_labels(pipeline, rows.features, rows.other_columns)
     if importlib.util.find_spec("torch"):
         from trainer.models.building import build_model
 
         build_model(pipeline.model, pipeline.tasks, pipeline.data, pipeline.path)
 
     warnings = sample.warnings
-    report = {name: _check_feature(pipeline, name, features, labels, warnings) for name in pipeline.data.stored}
+    aucs = [_check_leaks(pipeline, task, rows.features, labels[task.name], warnings) for task in pipeline.tasks]
+    report = {
+        name: _check_feature(pipeline, name, rows, warnings) | {"auc": aucs[0][name]} for name in pipeline.data.stored
+    }
     label_summaries = [_check_label(task, labels[task.name], warnings) for task in pipeline.tasks]
 
     console.print(_feature_table(pipeline, report))
+    if point_in_time := [name for name in report if name in pipeline.data.point_in_time]:
+        say(_describe_short_history(point_in_time, rows.day_count))
     for warning in warnings:
         warn(warning)
     if days:
         say(str(days))
-    headline = f"{pipeline.path.name} works on {plural(len(features), 'row')} of {sample.origin}"
+    headline = f"{pipeline.path.name} works on {plural(len(rows.features), 'row')} of {sample.origin}"
     say("; ".join([headline, *filter(None, label_summaries)]) + ".")
-    return {"rows": len(features), "features": report, "warnings": warnings, "days": days and days.as_json()}
+    return {"rows": len(rows.features), "features": report, "warnings": warnings, "days": days and days.as_json()}
 
 
 def _task_labels(pipeline: Pipeline, features: pa.Table, other_columns: pa.Table) -> dict[str, np.ndarray]:
@@ -52,32 +57,43 @@ def _task_labels(pipeline: Pipeline, features: pa.Table, other_columns: pa.Table
     return {task.name: task.labels(label_inputs) for task in pipeline.tasks}
 
 
-def _check_feature(
-    pipeline: Pipeline, name: str, features: pa.Table, labels: dict[str, np.ndarray], warnings: list[str]
-) -> dict[str, Any]:
-    """Returns the feature's missing share, distinct count and single-feature AUC. Appends to `warnings`."""
+def _check_leaks(
+    pipeline: Pipeline, task: Task, features: pa.Table, labels: np.ndarray, warnings: list[str]
+) -> dict[str, float | None]:
+    """Returns each feature's AUC alone for the task. Appends to `warnings`."""
+    has_label = ~np.isnan(labels)
+    aucs = {
+        name: leakage.single_feature_auc(features[feature.column(name)].filter(has_label), labels[has_label])
+        for name, feature in pipeline.data.stored.items()
+    }
+    for name, how_well in leakage.suspected_leaks(aucs).items():
+        warnings.append(
+            f"{name} alone predicts the label {task.label} {how_well}, so it may leak the label. "
+            "Remove it unless its value is known before the event."
+        )
+    return aucs
+
+
+def _describe_short_history(names: list[str], day_count: int) -> str:
+    """Explains the figures of point-in-time features, which most often see only the days before a row."""
+    if day_count == 1:
+        return f"The sample covers 1 day, so there are no earlier days for {', '.join(names)}. Training will have them."
+    return f"The sample covers {day_count:,} days, and only its events count for {', '.join(names)}."
+
+
+def _check_feature(pipeline: Pipeline, name: str, rows: SampleRows, warnings: list[str]) -> dict[str, Any]:
+    """Returns the feature's missing share, before any default, and its distinct count. Appends to `warnings`."""
     feature = pipeline.data.stored[name]
-    column = features[feature.column(name)]
-    leaves = Ragged.leaves(column)
-    distinct_count = len(pc.unique(leaves.values))
-    missing_share = float((leaves.lengths == 0).mean())
-    aucs = []
-    for task in pipeline.tasks:
-        has_label = ~np.isnan(labels[task.name])
-        auc = leakage.single_feature_auc(column.filter(has_label), labels[task.name][has_label])
-        if auc and auc >= leakage.SUSPICIOUS_AUC:
-            warnings.append(
-                f"{name} alone predicts the label {task.label} almost perfectly (AUC {auc:.3f}), so it may leak the "
-                "label. Remove it unless its value is known before the event."
-            )
-        aucs.append(auc)
-    if distinct_count <= 1 and missing_share in (0, 1) and name not in pipeline.data.point_in_time:
-        warnings.append(f"{name} {'has the same value' if distinct_count else 'is missing'} in every sampled row.")
+    distinct_count = len(pc.unique(Ragged.leaves(rows.features[feature.column(name)]).values))
+    missing_share = float(rows.missing[name].to_numpy().mean())
+    never_varies = missing_share == 1 or (missing_share == 0 and distinct_count <= 1)
+    if never_varies and name not in pipeline.data.point_in_time:
+        warnings.append(f"{name} {'is missing' if missing_share else 'has the same value'} in every sampled row.")
     if feature.zch and distinct_count > feature.zch.capacity * feature.zch.layout.buckets:
         warnings.append(
             f"{name} has {distinct_count:,} ids in the sample alone, more than its table holds. Raise zch.size."
         )
-    return {"missing": missing_share, "distinct": distinct_count, "auc": aucs[0]}
+    return {"missing": missing_share, "distinct": distinct_count}
 
 
 def _check_label(task: Task, labels: np.ndarray, warnings: list[str]) -> str | None:

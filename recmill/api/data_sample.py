@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +45,18 @@ SIDE_ROWS = 2_000_000
 _ROW_NUMBER = "__row_number"
 _ANY_DAY = date(2000, 1, 1)
 """Passed where a day is required but makes no difference."""
+
+
+class SampleRows(NamedTuple):
+    """The sample's rows, after `where` and `source.samples`."""
+
+    features: pa.Table
+    other_columns: pa.Table
+    """The labels and the `source.keep` columns."""
+    missing: pa.Table
+    """For each feature, whether a row had no value before the default was applied."""
+    day_count: int
+    """The number of days that the sample's events fall on."""
 
 
 class DataSample:
@@ -90,11 +102,8 @@ class DataSample:
         )
         return replace(days, sampled=True) if days and source.read_by_spark else days
 
-    def compute(self) -> tuple[pa.Table, pa.Table]:
-        """Returns the features of the rows that `where` keeps, and a table of their labels and `source.keep` columns.
-
-        Bad rows are left out, as far as `source.max_rejects` allows.
-        """
+    def compute(self) -> SampleRows:
+        """Computes the features and labels. Bad rows are left out, as far as `source.max_rejects` allows."""
         remaining = self._chunk
         max_rejected = self._data.source.max_rejects * len(remaining.positions)
         rejected_count = len(remaining.malformed)
@@ -170,7 +179,7 @@ class DataSample:
             raise RecmillError(f"source.where keeps none of the first {plural(len(numbered), 'row')}.")
         return replace(chunk.take(rows[_ROW_NUMBER].to_numpy()), table=rows)
 
-    def _features_and_labels(self, chunk: FileChunk) -> tuple[pa.Table, pa.Table]:
+    def _features_and_labels(self, chunk: FileChunk) -> SampleRows:
         data = self._data
         source = data.source
         labels = self._row_pipeline.evaluate_labels(self._executor, chunk.table)
@@ -186,14 +195,19 @@ class DataSample:
         other_columns = pa.table(
             dict(engine.labels) | {name: Column.of(chunk.table, name).array for name in source.keep}
         )
+        missing = pa.table({name: engine.missing_mask(name) for name in data.stored})
+        day_count = len(day_numbers(times, source.timezone).unique())
+        all_rows = SampleRows(features, other_columns, missing, day_count)
 
         is_stored = self._row_pipeline.stored_row_mask(engine)
         if is_stored is None:
-            return features, other_columns
+            return all_rows
         if not is_stored.any():  # as may well be if the condition is on a count of earlier events
             self.warnings.append(f"{source.samples} holds for no row of the sample, so these figures are of all rows.")
-            return features, other_columns
-        return features.filter(is_stored), other_columns.filter(is_stored)
+            return all_rows
+        return SampleRows(
+            features.filter(is_stored), other_columns.filter(is_stored), missing.filter(is_stored), day_count
+        )
 
     def _fit(self, engine: FeatureEngine, name: str) -> FittedValues:
         try:

@@ -35,6 +35,11 @@ def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
         lines = [f"{day}: {state}.", *(f"  {fault}" for fault in faults)]
         if state == "broken":
             lines.append(f"Training stops before it. {describe_remedies(day)}")
+            if day == max(manifests) and manifests[day].rows and _may_be_cut_by_time_zone(data, faults):
+                lines.append(
+                    f"Days begin at midnight in {data.source.timezone}. If your files end at midnight in another "
+                    "zone, their last hours have made this short day: set source.timezone to that zone."
+                )
         say("\n".join(lines))
     return {"passed": all(result["state"] != "broken" for result in results.values()), "days": results}
 
@@ -46,7 +51,9 @@ def check_new_days(pipeline: Pipeline, built: list[str]) -> None:
     days = list(map(date.fromisoformat, built))
     if checkpoint := CheckpointRecords.of(store, data.name).newest():
         if days := [day for day in days if day > checkpoint.map_day]:
-            check_quality(pipeline, Days(days[0], days[-1]))
+            result = check_quality(pipeline, Days(days[0], days[-1]))
+            if not result["passed"]:
+                say("The run goes on with the earlier days. A version is not promoted if its holdout has a broken day.")
     elif days:  # training checks the earlier ones
         check_historical_days(
             days[-1:], store.manifests(), pipeline.quality, data, VerdictLog.for_pipeline(store, data)
@@ -67,6 +74,12 @@ def accept(data: DataPipeline, days: Days) -> dict[str, Any]:
     if any(state.withdrawn for day in accepted_days for state in manifests[day].past.values()):
         say("The next recmill fg gives their events back to the point-in-time features.")
     return {"days": list(map(str, accepted_days))}
+
+
+def _may_be_cut_by_time_zone(data: DataPipeline, faults: list[str]) -> bool:
+    """Whether the day has too few rows, in a source whose rows get their day from their time."""
+    has_few_rows = any(fault.endswith("(quality.min_row_ratio)") for fault in faults)
+    return has_few_rows and bool(data.source.time) and not data.source.by_folder
 
 
 def _built_days(manifests: Collection[date], days: Days, data: DataPipeline) -> list[date]:

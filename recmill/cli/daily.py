@@ -55,6 +55,9 @@ def run(
 
     With `--date`, it is not an error if there are too few days to train on yet. No version is registered then.
 
+    It exits with 0 even if a day is broken or the new version is refused, since the champion keeps serving. To be
+    told of those, read `alert` in the output of `--json`: it is null, or a message for a person.
+
     For example:
 
     ```sh

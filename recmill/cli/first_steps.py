@@ -76,6 +76,8 @@ def init(
 
     It profiles up to 100,000 rows, shows which days the data covers, and writes a pipeline file with a comment on
     each feature. Read the draft before you train: a column that is known only after the event would leak the label.
+    It comments out the columns that `recmill check` would suspect of that. If all the times have one UTC offset, it
+    sets `source.timezone` to match.
 
     It also writes `pipeline.schema.json` beside the draft, for your editor. It never overwrites a pipeline file.
 
@@ -127,8 +129,9 @@ def check(
 
     It warns about:
 
-    - a feature whose AUC alone is 0.97 or more, which usually means that it leaks the label;
-    - a feature that never varies;
+    - a feature that may leak the label: its AUC alone is 0.97 or more, or it is 0.85 or more and at least 0.2 above
+      that of every other feature;
+    - a feature that never varies, or is missing in every row;
     - a ZCH table that is too small even for the sample.
 
     For example:

@@ -40,7 +40,7 @@ def status(
 
         result.update(store_status(pipeline, days))
         if not as_json:
-            show_status(result, pipeline.data.name, every_day=bool(days))
+            show_status(result, pipeline, every_day=bool(days))
 
 
 def gc(file: PipelinePath, dry_run: DryRun = False, overrides: Overrides = None, as_json: Json = False) -> None:

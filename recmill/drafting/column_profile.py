@@ -107,6 +107,13 @@ class ColumnProfile:
         return bool(re.search(_ID_NAME_PATTERN, self.snake_name))
 
     @property
+    def has_several_words(self) -> bool:
+        """Whether it is text, not a list, and at least half of its values have a space between words."""
+        if self.ids is None or self.separator or not len(self.ids.values):
+            return False
+        return bool(to_mask(pc.match_substring_regex(self.ids.values, r"\S \S")).mean() >= 0.5)
+
+    @property
     def is_id(self) -> bool:
         """Whether it holds categories rather than quantities."""
         if self.numbers is None or self.ids is None:

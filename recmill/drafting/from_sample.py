@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,11 +21,12 @@ from features.io.file_listing import list_files
 from features.io.reader import FileReader, require_column
 from features.io.splits import FileSplit, InputFile
 from features.quality import leakage
-from features.runtime.console import plural, say
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError, excerpt
 from features.sql.expression import quote_identifier
 from recmill.drafting.column_profile import ColumnProfile
 from recmill.drafting.day_range import days_of_folders, days_of_times
+from recmill.drafting.time_zone import choose_time_zone
 from recmill.schema import write_schema_beside
 
 SAMPLE_ROWS = 100_000
@@ -43,6 +45,8 @@ class DraftFeature(NamedTuple):
     definition: str
     comment: str
     enabled: bool
+    auc: float | None = None
+    """The column's AUC alone on the label."""
 
 
 def draft_pipeline(
@@ -66,8 +70,9 @@ def draft_pipeline(
         profiles = {name: ColumnProfile.of(Column.of(table, name)) for name in table.column_names}
         time = _choose_time(table, profiles, time_name, time_format, has_day_folders)
     days = days_of_folders(files)
-    if time and not days:
-        days = days_of_times(files, layout, table.column_names, time.name, "UTC", time_format)
+    zone = choose_time_zone(Column.of(table, time.name).array) if time else None
+    if time and zone and not days:
+        days = days_of_times(files, layout, table.column_names, time.name, zone.name, time_format)
     label = _choose_label(profiles, label_name, time)
     expression, labels = _label_expression(label)
     label_key = _identifier(label.name) if label.is_binary else f"high_{_identifier(label.name)}"
@@ -93,8 +98,11 @@ def draft_pipeline(
     if layout.columns:
         lines.append(f"  delimiter: {json.dumps(layout.delimiter)}")
         lines.append(f"  columns: [{', '.join(layout.columns)}]    # the file has no header, so name its columns here")
-    if time:
-        lines += [f"  time: {_yaml_text(time.name)}", "  timezone: UTC"]
+    if time and zone:
+        lines.append(f"  time: {_yaml_text(time.name)}")
+        explanation = f"Days begin at midnight in this zone, as {zone.reason}."
+        lines += [f"  # {line}" for line in textwrap.wrap(explanation, 110)]
+        lines.append(f"  timezone: {zone.name}")
     elif not has_day_folders:
         lines.append(
             "  # No column looks like a time. Name one with `time:`, or run with --date to give all rows a day."
@@ -111,7 +119,7 @@ def draft_pipeline(
     lines.append(f"  {label_key}: {_yaml_text(expression)}    # true for {labels.mean():.0%} of rows")
     lines.append("\n# What it predicts from. `zch` gives each id a separate row of an embedding table of that size.")
     lines.append("features:")
-    for name, definition, comment, enabled in features:
+    for name, definition, comment, enabled, _ in features:
         lines.append(f"  {'' if enabled else '# '}{_yaml_text(name)}: {{{definition}}}    # {comment}")
     if time and "hour" not in {label_key, *(feature.name for feature in features)}:
         lines.append("  # hour: {type: calendar, part: hour}")
@@ -124,6 +132,8 @@ def draft_pipeline(
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(write_schema_beside(output) + "\n".join(lines) + "\n", encoding="utf-8")
 
+    if zone:
+        say(f"source.timezone is {zone.name}, as {zone.reason}.")
     if days:
         say(str(days))
     say(f"Wrote {output}: label {expression}, {plural(len(enabled_names), 'feature')}. Review the file, and then run:")
@@ -151,10 +161,11 @@ def _draft_features(
         while name in taken_names:
             name += "_x"
         taken_names.add(name)
-        definition, comment, enabled = _define_feature(profile, labels, has_label)
+        feature = _define_feature(name, profile, labels, has_label)
         if name != profile.name:
-            definition += f", input: {_yaml_text(profile.name)}"
-        features.append(DraftFeature(name, definition, comment, enabled))
+            feature = feature._replace(definition=f"{feature.definition}, input: {_yaml_text(profile.name)}")
+        features.append(feature)
+    features = _without_leaks(features)
     if any(feature.enabled and feature.definition.startswith("type: id") for feature in features):
         return features
     # A model needs an embedding, and numbers in buckets give one.
@@ -162,6 +173,20 @@ def _draft_features(
         feature._replace(definition=feature.definition.replace("normalizer: log1p", "quantiles: 16"))
         if "value_dim" not in feature.definition
         else feature
+        for feature in features
+    ]
+
+
+def _without_leaks(features: list[DraftFeature]) -> list[DraftFeature]:
+    """Disables the features that `recmill check` would suspect of leaking the label, and warns of each."""
+    leaks = leakage.suspected_leaks({feature.name: feature.auc for feature in features if feature.enabled})
+    comments = {
+        name: f"left out, as it predicts the label {how_well}, and so may leak it" for name, how_well in leaks.items()
+    }
+    for name, comment in comments.items():
+        warn(f"{name} is {comment}. Uncomment it if its value is known before the event.")
+    return [
+        feature._replace(comment=comments[feature.name], enabled=False) if feature.name in leaks else feature
         for feature in features
     ]
 
@@ -260,12 +285,14 @@ def _label_expression(label: ColumnProfile) -> tuple[str, np.ndarray]:
     return f"{quote_identifier(label.name)} >= {cut:.15g}", (numbers >= cut).astype(float)
 
 
-def _define_feature(profile: ColumnProfile, labels: np.ndarray, has_label: np.ndarray | None) -> tuple[str, str, bool]:
-    """The feature's definition, a comment on it, and whether to enable it."""
+def _define_feature(
+    name: str, profile: ColumnProfile, labels: np.ndarray, has_label: np.ndarray | None
+) -> DraftFeature:
+    """Drafts a feature from one column, without regard to the others."""
     values = profile.values
     distinct_count = profile.distinct_count
     if values is None:
-        return "type: id", "left out, as some values are neither ids nor finite numbers", False
+        return DraftFeature(name, "type: id", "left out, as some values are neither ids nor finite numbers", False)
     comment = plural(distinct_count, "distinct value")
     if profile.missing_share >= 0.005:
         comment += f", {profile.missing_share:.0%} missing"
@@ -277,16 +304,20 @@ def _define_feature(profile: ColumnProfile, labels: np.ndarray, has_label: np.nd
     else:
         widths = set(values.lengths.tolist()) - {0}
         if len(widths) > 1:
-            return "type: combine, combiner: mean, normalizer: log1p", f"lists of numbers; {comment}", True
+            definition = "type: combine, combiner: mean, normalizer: log1p"
+            return DraftFeature(name, definition, f"lists of numbers; {comment}", True)
         definition = "type: raw" + (f", value_dim: {max(widths)}" if widths - {1} else "") + ", normalizer: log1p"
+    hint = ""
+    if profile.has_several_words and profile.times is None:
+        hint = '; if it is free text, add separator: " " to embed each word'
+    if reason := _reason_to_disable(profile, values):
+        return DraftFeature(name, definition, f"left out, as {reason}{hint}", False)
     auc = leakage.single_feature_auc(values.to_arrow().filter(has_label), labels)
-    if reason := _reason_to_disable(profile, values, auc):
-        return definition, f"left out, as {reason}", False
-    return definition, comment, True
+    return DraftFeature(name, definition, comment + hint, True, auc)
 
 
-def _reason_to_disable(profile: ColumnProfile, values: Ragged, auc: float | None) -> str | None:
-    """Returns why the column should not be a feature, or None. `auc` is its single-feature AUC on the label."""
+def _reason_to_disable(profile: ColumnProfile, values: Ragged) -> str | None:
+    """Returns why the column should not be a feature, or None."""
     name = profile.snake_name
     if profile.non_number and not profile.named_as_id:
         non_number = excerpt(profile.non_number)
@@ -303,8 +334,6 @@ def _reason_to_disable(profile: ColumnProfile, values: Ragged, auc: float | None
         return "nearly every row has a different value"
     if profile.times is not None and not (profile.is_id and profile.numbers is not None):
         return "it looks like a time"
-    if auc and auc >= leakage.SUSPICIOUS_AUC:
-        return "it predicts the label almost perfectly, and so may leak it"
     return None
 
 

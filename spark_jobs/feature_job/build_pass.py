@@ -122,7 +122,7 @@ class BuildPass:
         pipeline = self.pipeline
         root = self._store.root
         side_records = {day: [join.record(day) for join in self._side_joins] for day in days}
-        say(f"Building maps and partitions for {describe_days(days)}.")
+        say(f"Assigning embedding rows to ids, and writing the features of {describe_days(days)}.")
         maps = build_maps(pipeline, self._contributions, days, stored, root, self.run)
         catalogues = build_catalogues(pipeline, self._contributions, self._selection.item_columns, days, root, self.run)
         batches = [batch for batch in self._batches if batch.day in maps]

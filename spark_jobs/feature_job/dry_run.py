@@ -1,6 +1,6 @@
 """`fg --dry-run`: what a job would build and why. It starts no Spark and writes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import date
 from itertools import groupby
@@ -14,10 +14,13 @@ from features.store.staleness import days_to_refresh, stale_days
 from features.store.store import Store
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.feature_job.planner import Planner
+from spark_jobs.feature_job.recompute_stale import pending_event_changes
 from spark_jobs.planning.build_plan import NEEDED_FOR_STALE_DAY, BuildPlan, expected_changes
 from spark_jobs.planning.late_rows import FILES_CHANGED, RowCountChanges, request_for_earlier_days
 from spark_jobs.planning.preconditions import require_unchanged
 from spark_jobs.planning.request import BuildRequest, ManifestsByDay
+
+EVENTS_COUNT_AGAIN = "it was set aside, and its events count again for the point-in-time features"
 
 
 def describe_plan(pipeline: DataPipeline, request: BuildRequest, mend: bool) -> dict[str, Any]:
@@ -34,11 +37,21 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest, mend: bool) -> 
             plan = BuildPlan(changed_but_kept=plan.changed_but_kept)
             refusal = str(error)
     planner.check_columns(plan.passes)
-    if mend and request.days and not refusal:
-        plan = _with_mended_days(planner.inputs, request, plan, manifests)
-    outdated = _days_left_outdated(pipeline, plan, manifests)
+    to_withdraw: list[date] = []
+    if not refusal:
+        mends = mend and bool(request.days)
+        if mends:
+            plan = _with_earlier_days(planner.inputs, request, plan, manifests)
+        unbuildable = planner.inputs.days_without_folders(manifests) if pipeline.source.by_folder else set()
+        to_withdraw, to_restore = pending_event_changes(pipeline, manifests, unbuildable)
+        plan = replace(plan, reasons=dict.fromkeys(to_restore, EVENTS_COUNT_AGAIN) | plan.reasons)
+        if mends or to_withdraw or to_restore:
+            plan = _with_stale_days(pipeline, plan, manifests, to_withdraw, unbuildable)
+    outdated = _days_left_outdated(pipeline, plan, manifests, to_withdraw)
     searches_source = any(not pass_plan.file_days_known for pass_plan in plan.passes)
 
+    if to_withdraw:
+        say(f"Would take the events of {describe_days(to_withdraw)} (set aside) out of the point-in-time features.")
     _print_by_reason("Would build", plan.reasons)
     days_to_build = list(plan.reasons)
     if searches_source:
@@ -57,10 +70,10 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest, mend: bool) -> 
     }
 
 
-def _with_mended_days(
+def _with_earlier_days(
     inputs: JobInputs, request: BuildRequest, plan: BuildPlan, manifests: ManifestsByDay
 ) -> BuildPlan:
-    """Adds what `--mend` builds beside the named days: earlier days that have gained rows, and every stale day."""
+    """Adds the days before the named ones that `--mend` builds because they have gained rows."""
     pipeline = inputs.pipeline
     if not request.rebuild_mode and (earlier_request := request_for_earlier_days(pipeline, request.days, manifests)):
         earlier = Planner(inputs, earlier_request).plan(manifests, RowCountChanges())
@@ -71,9 +84,19 @@ def _with_mended_days(
             changed_but_kept=earlier.changed_but_kept + plan.changed_but_kept,
             only_stale=earlier.only_stale | plan.only_stale,
         )
-    changes = expected_changes(pipeline, plan.days_with_new_events, manifests)
+    return plan
+
+
+def _with_stale_days(
+    pipeline: DataPipeline,
+    plan: BuildPlan,
+    manifests: ManifestsByDay,
+    to_withdraw: list[date],
+    unbuildable: Collection[date],
+) -> BuildPlan:
+    """Adds every day that would be stale after the plan, and after the events of `to_withdraw` are withdrawn."""
+    changes = expected_changes(pipeline, [*plan.days_with_new_events, *to_withdraw], manifests)
     stale_reasons = stale_days(manifests, changes)
-    unbuildable = inputs.days_without_folders(manifests) if pipeline.source.by_folder else set()
     stale_to_build = {
         day: stale_reasons.get(day, NEEDED_FOR_STALE_DAY)
         for day in days_to_refresh(manifests, Days(), changes, unbuildable)
@@ -85,9 +108,11 @@ def _with_mended_days(
     )
 
 
-def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, manifests: ManifestsByDay) -> dict[date, str]:
+def _days_left_outdated(
+    pipeline: DataPipeline, plan: BuildPlan, manifests: ManifestsByDay, to_withdraw: list[date]
+) -> dict[date, str]:
     """Returns the stored days that would be out of date after the plan, each with the reason."""
-    reasons = stale_days(manifests, expected_changes(pipeline, plan.days_with_new_events, manifests))
+    reasons = stale_days(manifests, expected_changes(pipeline, [*plan.days_with_new_events, *to_withdraw], manifests))
     reasons |= dict.fromkeys(plan.changed_but_kept, FILES_CHANGED)
     data_spec = pipeline.data_spec()
     for day, manifest in manifests.items():

@@ -4,7 +4,7 @@ The events of a day that is set aside are withdrawn from the features' state. Wh
 restores them. Both changes make stale the later days whose features cover those events, so these are rebuilt too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date
 
 from features.columns.days import Days
@@ -31,17 +31,49 @@ def recompute_stale_days(pipeline: DataPipeline, build: Callable[[BuildRequest],
         set_aside = _days_set_aside(pipeline, store)
         stored = store.manifests()
         days_without_folders = JobInputs(pipeline).days_without_folders(stored) if pipeline.source.by_folder else set()
-        for day, manifest in stored.items():
-            was_withdrawn = any(record.withdrawn for record in manifest.past.values())
-            if was_withdrawn and _has_events(manifest) and day not in set_aside and day not in days_without_folders:
-                build(BuildRequest(Days(day, day), "rebuild"))
-                must_refresh = True
+        for day in _days_to_restore(stored, {*set_aside, *days_without_folders}):
+            build(BuildRequest(Days(day, day), "rebuild"))
+            must_refresh = True
         if _withdraw_events(store, set_aside):
             must_refresh = True
         days = days_to_refresh(store.manifests(), Days(), fixed=days_without_folders) if must_refresh else []
         if not days:
             return
         build(BuildRequest(Days(days[0], days[-1]), mend_only=True))
+
+
+def pending_event_changes(
+    pipeline: DataPipeline, stored: Mapping[date, Manifest], days_without_folders: Collection[date]
+) -> tuple[list[date], list[date]]:
+    """Returns the days whose events `recompute_stale_days` would withdraw, and those that it would restore."""
+    if not pipeline.point_in_time:
+        return [], []
+    set_aside = _days_set_aside(pipeline, Store(pipeline.store))
+    to_withdraw = [
+        day
+        for day in set_aside
+        if _events_still_count(stored[day]) and _can_withdraw(stored[day], _state_before(day, stored))
+    ]
+    return to_withdraw, _days_to_restore(stored, {*set_aside, *days_without_folders})
+
+
+def _days_to_restore(stored: Mapping[date, Manifest], left_alone: Collection[date]) -> list[date]:
+    return [
+        day
+        for day, manifest in stored.items()
+        if any(record.withdrawn for record in manifest.past.values())
+        and _has_events(manifest)
+        and day not in left_alone
+    ]
+
+
+def _state_before(day: date, stored: Mapping[date, Manifest]) -> Mapping[str, PointInTimeRecord]:
+    earlier_days = [earlier for earlier in stored if earlier < day]
+    return stored[max(earlier_days)].past if earlier_days else {}
+
+
+def _can_withdraw(manifest: Manifest, previous: Mapping[str, PointInTimeRecord]) -> bool:
+    return all(name in previous and previous[name].chain for name in manifest.past)
 
 
 def _days_set_aside(pipeline: DataPipeline, store: Store) -> list[date]:
@@ -70,8 +102,8 @@ def _withdraw_events(store: Store, days: list[date]) -> bool:
         stored = store.manifests()
         for day in days:
             manifest = stored[day]
-            previous = next((stored[earlier].past for earlier in reversed(stored) if earlier < day), {})
-            if not all(name in previous and previous[name].chain for name in manifest.past):
+            previous = _state_before(day, stored)
+            if not _can_withdraw(manifest, previous):
                 warn(f"{day} has no day before it, so its events stay in the point-in-time features.")
                 continue
             update = {

@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from tests.docs.pages import PageError
-from tests.support.commands import recmill_in_process, start_recmill
+from tests.support.commands import recmill_in_fork, recmill_in_process, start_recmill
 from tests.support.paths import ROOT
 from tests.support.servers import eventually, free_port, http_request
 from tests.support.spark import spark_environment
@@ -131,6 +131,8 @@ class Terminal(ExitStack):
         if mode == "foreground":
             if arguments and arguments[0] in DEFAULT_PORTS and "--help" not in arguments:
                 raise PageError(f"`recmill {arguments[0]}` does not return. End its line with &.")
+            if "--nproc" in arguments:  # ranks write to the process's stderr, which only a fork captures
+                return recmill_in_fork(*arguments, cwd=folder, env=environment)
             with patch("recmill.examples.datasets._download", side_effect=PageError("tests download nothing.")):
                 return recmill_in_process(*arguments, cwd=folder, env=environment)
         if mode == "background":

@@ -85,7 +85,8 @@ def _refresh(
         say(f"The model has the state of {current_day} already.")
         return {"refreshed": False, "day": str(current_day)}
     _write_state(export, store, manifest, side_tables)
-    say(f"The model now has the side tables and point-in-time state of {day}, in place of those of {current_day}.")
+    replaced = "an earlier copy for that same day" if day == current_day else f"those of {current_day}"
+    say(f"The model now has the side tables and point-in-time state of {day}, in place of {replaced}.")
     return {"refreshed": True, "day": str(day)}
 
 

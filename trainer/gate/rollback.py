@@ -15,6 +15,7 @@ from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, without_trained_rows
 from trainer.gate.champions import ROLLED_BACK, former_champions, set_champion
+from trainer.planning.definition import changes_since
 from trainer.serving.stored.deltas import remove_deltas
 from trainer.tracking.registry import Registry, Version
 
@@ -58,6 +59,7 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
     say(f"Version {target.number} is the champion{ending}.")
     if checkpoint:
         _say_what_training_repeats(checkpoint, manifests, verdicts)
+        _warn_if_pipeline_differs(pipeline, checkpoint, target)
     else:
         warn("its checkpoint is gone, so training was not rewound. recmill train --restart trains a new model.")
     if exclude:
@@ -96,3 +98,18 @@ def _say_what_training_repeats(
     say(f"Training will continue from checkpoint {checkpoint.number}, with {describe_days(days) or 'the next day'}.")
     if expired := [day for day in days if manifests[day].expired_rows]:
         warn(f"gc has removed the rows of {describe_days(expired)}, so training will skip them.")
+
+
+def _warn_if_pipeline_differs(pipeline: Pipeline, checkpoint: Checkpoint, version: Version) -> None:
+    try:
+        changes = changes_since(checkpoint, pipeline)
+    except RecmillError as error:  # a mistake in the file must not fail a rollback that has been made
+        warn(f"training cannot continue until the pipeline file is corrected. {error}")
+        return
+    if changes:
+        warn(
+            f"{pipeline.path.name} differs from the file that version {version.number} was trained with: "
+            f"{', '.join(changes)}. Training stops with an error until you do one of these:\n"
+            "  Undo that change in the file. If it was to features or labels, then run recmill fg with --rebuild.\n"
+            f"  Or keep the change, and run recmill train with --init-from {pipeline.data.name}, or with --restart."
+        )

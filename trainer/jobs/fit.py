@@ -201,6 +201,8 @@ class ModelFitter:
         days = describe_days([segment.day for segment in plan.training_segments])
         waited = f" {logger.speed['data_wait_share']:.0%} of the time went to waiting for data." if logger.rows else ""
         say(f"Trained on {plural(logger.rows, 'row')} of {days}, on {self.ranks.device}.{waited}")
+        if len(self.pipeline.tasks.due_columns) > 1:
+            say("A row is counted again when a late label of it becomes known, here and in the holdout.")
         return checkpoint, extras
 
     def _plan_tables(self) -> TablePlan:

@@ -37,12 +37,22 @@ def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     }
 
 
-def require_continuity(previous: Checkpoint, definition: Mapping[str, Any], feature_order: list[str]) -> None:
-    """Raises unless a model with this definition can continue from the checkpoint."""
+def changes_since(checkpoint: Checkpoint, pipeline: Pipeline) -> list[str]:
+    """Returns the keys of the pipeline file that keep training from continuing from the checkpoint."""
+    data = features_for_model(pipeline.data.without(checkpoint.added_features(pipeline.data)), pipeline.model)
+    return _changed_keys(checkpoint, definition_of(replace(pipeline, data=data)), list(data.features))
+
+
+def _changed_keys(previous: Checkpoint, definition: Mapping[str, Any], feature_order: list[str]) -> list[str]:
     changes = differing_keys(previous.definition, definition)
     if not changes and previous.feature_order != feature_order:
-        changes = ["the order of features"]
-    if changes:
+        return ["the order of features"]
+    return changes
+
+
+def require_continuity(previous: Checkpoint, definition: Mapping[str, Any], feature_order: list[str]) -> None:
+    """Raises unless a model with this definition can continue from the checkpoint."""
+    if changes := _changed_keys(previous, definition, feature_order):
         raise RecmillError(
             f"The pipeline has changed since checkpoint {previous.number} was trained: {', '.join(changes)}.\n"
             "Add --restart to train a new model, or --init-from with the pipeline's name to keep what still applies."

@@ -179,7 +179,7 @@ def _checkpoint_to_continue(
     if chosen is not newest:
         say(f"Going back to checkpoint {chosen.number}, as {describe_days(changed)} has changed since training.")
     if stale := _rebuilt_days(chosen, manifests):
-        fix = "--restart or --init-from" if days_to_relearn(chosen) else "--rewind"
+        fix = "--restart or --init-from" if days_to_relearn(chosen) else "--rewind to recmill train"
         warn(
             f"the stored rows of {describe_days(stale)} have changed since the model was trained on them. "
             f"To train on the new rows, add {fix}."

@@ -51,7 +51,7 @@ class ServedModel:
         if self.scorer.delta:
             text += f" and delta {self.scorer.delta.file.number}"
         if inputs.side_tables or inputs.point_in_time.events:
-            text += f", with the state of {self.state_day}"
+            text += f", with side tables and event history up to {self.state_day}"
         return text
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
-from pydantic import Field, ValidationInfo
+from pydantic import Field, ValidationInfo, model_validator
 
 from features.columns.column import MAX_CELL_VALUES, Column
 from features.columns.values import as_text
@@ -32,7 +32,8 @@ def _load_tokenizer(tokenizer_json: str) -> Any:
 class TokenizeFeature(Feature):
     """The token ids of a text, from a Hugging Face tokenizer, without special tokens.
 
-    The table gets one row for each token of the tokenizer. This type needs recmill's `text` extra.
+    The table gets one row for each token of the tokenizer. This type needs recmill's `text` extra. To split a text
+    at spaces without a tokenizer, use the type `id` with `separator: " "`.
 
     ```yaml
     features:
@@ -52,6 +53,17 @@ class TokenizeFeature(Feature):
     multi_valued = True
     file_options = (*Feature.file_options, "tokenizer")
     required_packages = ("tokenizers",)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_tokenizer(cls, entry: Any) -> Any:
+        if isinstance(entry, dict) and not entry.get("tokenizer"):
+            raise ValueError(
+                "tokenize needs `tokenizer`: the path of a Hugging Face tokenizer.json, or the name of a model on the "
+                'Hugging Face Hub. To split the text at spaces instead, use {type: id, separator: " ", '
+                "hash_bucket_size: 10000}."
+            )
+        return entry
 
     @classmethod
     def read_file(cls, option: str, path: str, info: ValidationInfo) -> str:

@@ -6,14 +6,16 @@ from typing import Any
 
 from rich.table import Table
 
+from features.quality.gate import is_compared
 from features.runtime.console import PlainConsole, plural
 from recmill.text_tables import text_table
+from trainer.config.pipeline import Pipeline
 
 RECENT_DAYS = 14
 LARGE_DRIFT_PSI = 0.25
 
 
-def show_status(status: Mapping[str, Any], model_name: str, every_day: bool) -> None:
+def show_status(status: Mapping[str, Any], pipeline: Pipeline, every_day: bool) -> None:
     """Prints the status. Unless `every_day` is set, consecutive older days in the same state share a line."""
     console = PlainConsole()
     built_days = [day for day in status["days"] if day["rows"] is not None and day["state"] != "expired"]
@@ -26,11 +28,16 @@ def show_status(status: Mapping[str, Any], model_name: str, every_day: bool) -> 
         console.print(_zch_table(status["tables"], status["day"]))
     if status["features"]:
         console.print(_features_table(status["features"], status["day"]))
+        if ignored := _large_drifts_that_the_gate_ignores(status["features"], pipeline):
+            console.print(
+                f"The quality gate ignores the drift of {', '.join(ignored)}: calendar and point-in-time features "
+                "change over time by design."
+            )
     for name, checkpoint in status["checkpoints"].items():
         console.print(f"{name} is trained up to {checkpoint['trained_to']}, in checkpoint {checkpoint['number']}.")
     if status["version"]:
         champion = f"version {status['champion']} is the champion" if status["champion"] else "there is no champion"
-        console.print(f"The newest version of {model_name} is {status['version']}, and {champion}.")
+        console.print(f"The newest version of {pipeline.data.name} is {status['version']}, and {champion}.")
     if writer := status["writer"]:
         state = "is writing now" if writer["alive"] else "has died; the next fg or gc cleans up"
         console.print(f"recmill {writer['command']} (process {writer['pid']} on {writer['host']}) {state}.")
@@ -65,6 +72,16 @@ def _features_table(features: Mapping[str, Any], day: str) -> Table:
         drift = ["", ""] if psi is None else [f"{psi:.2f}", "large" if psi >= LARGE_DRIFT_PSI else ""]
         rows.append([name, _percent(feature["null_rate"]), _percent(feature["null_rate_before"]), *drift])
     return text_table([f"feature on {day}", ">null", ">week before", ">drift (PSI)", ""], rows)
+
+
+def _large_drifts_that_the_gate_ignores(features: Mapping[str, Any], pipeline: Pipeline) -> list[str]:
+    return [
+        name
+        for name, feature in features.items()
+        if (feature["drift"] or 0) >= LARGE_DRIFT_PSI
+        and name in pipeline.data.features
+        and not is_compared(name, pipeline.quality, pipeline.data)
+    ]
 
 
 def _percent(share: float | None) -> str:

@@ -66,6 +66,26 @@ def test_check_finds_mistakes_and_asks_spark_only_for_what_arrow_lacks(project):
             check_pipeline(project.load(override))
 
 
+def test_check_counts_missing_values_before_defaults_and_explains_a_one_day_history(tmp_path, capsys):
+    project = Project(tmp_path).configure(
+        source={"path": "events/{dt}", "joins": [{"path": "users.csv", "key": "user"}]},
+        features={
+            "price": {"type": "raw", "normalizer": "log1p"},
+            "price_bucket": {"type": "raw", "input": "price", "boundaries": [2]},
+            "user": {"type": "id", "hash_bucket_size": 8, "default": "guest"},
+            "age": {"type": "raw"},
+            "views": {"type": "count", "by": "user"},
+        },
+    )
+    project.write(f"events/{DAY1}/log.csv", "user,price,clicked\na,1,1\nb,,0\n,3,0\n,4,1\n")
+    project.write("users.csv", "user,age\nz,30\n")
+    result = check_pipeline(project.load())
+    missing = {name: result["features"][name]["missing"] for name in ("price", "price_bucket", "user", "age")}
+    assert missing == {"price": 0.25, "price_bucket": 0.25, "user": 0.5, "age": 1}
+    assert result["warnings"] == ["age is missing in every sampled row."]
+    assert "covers 1 day, so there are no earlier days for views" in capsys.readouterr().err
+
+
 def docstring_example(documented_class, language):
     return re.search(f"```{language}\n(.*?)```", inspect.cleandoc(documented_class.__doc__), re.DOTALL)[1]
 

@@ -34,8 +34,7 @@ def item_project(tmp_path):
 def compute_sample(project, *overrides):
     """Returns the feature columns that `check` computes from its sample."""
     with ExitStack() as stack:
-        features, _ = DataSample(project.load(*overrides), stack, verbose=False).compute()
-        return features.to_pydict()
+        return DataSample(project.load(*overrides), stack, verbose=False).compute().features.to_pydict()
 
 
 @pytest.mark.parametrize("same_file", [True, False])

@@ -14,7 +14,7 @@ from features.store.staleness import stale_days
 from recmill.api import commands
 from recmill.api.day_quality import accept, check_quality
 from recmill.cli import app
-from tests.support.project import DAY1, DAY2, DAY3, nth_day
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, nth_day
 from tests.support.simulated.shop import half_the_rows, spoil, with_column, write_day
 
 DAY5, DAY6 = nth_day(4), nth_day(5)
@@ -70,12 +70,28 @@ def test_a_day_declared_a_gap_is_left_out_of_point_in_time_features(project):
     skip_day2 = f"source.gaps={DAY2}"
     assert not check_quality(project.load(), Days.parse(DAY2))["passed"]
 
+    assert project.fg(skip_day2, dry_run=True)["days"] == [DAY3]
     assert project.fg(skip_day2)["days"] == [DAY3] and not stale_days(project.store.manifests())
     project.gc(skip_day2)
     project.fg(skip_day2, "store=never")
     rates_without_day2 = pq.read_table(project.folder / f"never/features/dt={DAY3}")["eager"].to_pylist()
     assert project.stored_columns(DAY3)["eager"] == rates_without_day2 != rates_with_day2
     assert project.store.manifests()[date.fromisoformat(DAY2)].rows == 751 and project.fg(skip_day2)["days"] == []
+    assert project.fg(skip_day2, dry_run=True)["days"] == []
 
     accept(project.load().data, Days.parse(DAY2))
+    assert project.fg(dry_run=True)["days"] == [DAY2, DAY3]
     assert project.fg()["days"] == [DAY2, DAY3] and project.stored_columns(DAY3)["eager"] == rates_with_day2
+
+
+def test_the_advice_on_a_short_last_day_names_the_time_zone(project, capsys):
+    times = range(DAY1_START + 5 * 3600, DAY1_START + 53 * 3600, 300)  # two whole days at -05:00
+    project.write("log.csv", "ts,user,clicked\n" + "".join(f"{time},a,{time // 300 % 2}\n" for time in times))
+    project.configure(source={"path": "log.csv", "time": "ts"}).fg()
+    assert not check_quality(project.load(), Days())["passed"]
+    assert "Days begin at midnight in UTC" in capsys.readouterr().err
+    project.fg("source.timezone=Etc/GMT+5", rebuild=True)
+    assert {str(day): manifest.rows for day, manifest in project.store.manifests().items() if manifest.rows} == {
+        DAY1: 288,
+        DAY2: 288,
+    }

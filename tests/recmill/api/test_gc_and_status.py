@@ -12,7 +12,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from features.store.maintenance import orphan_files
-from tests.support.commands import recmill_in_fork
+from tests.support.commands import recmill_in_fork, recmill_in_process
 from tests.support.project import DAY1_START, Project, nth_day
 from tests.support.zch_oracle import assert_torchrec_agrees
 
@@ -157,6 +157,13 @@ def test_status_agrees_with_the_partitions(twenty_days):
     assert max(features["size"]["drift"], features["click"]["drift"]) < 0.05
     assert twenty_days.status(day=nth_day(18))["features"]["price"]["drift"] < 0.05
     assert twenty_days.status(end=nth_day(0))["features"]["price"]["drift"] is None
+
+
+def test_status_says_which_large_drifts_the_gate_ignores(twenty_days):
+    note = "The quality gate ignores the drift of visits:"
+    second_day = ["status", twenty_days.path, "--date", nth_day(1)]
+    assert note in recmill_in_process(*second_day).stdout
+    assert note not in recmill_in_process(*second_day, "--set", "quality.features.visits.max_drift=2").stdout
 
 
 def test_status_and_gc_print_their_results(twenty_days_copy, tmp_path_factory):

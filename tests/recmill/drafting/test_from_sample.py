@@ -52,7 +52,10 @@ def test_a_draft_finds_what_each_column_is(tmp_path, form):
         "price": "raw",
     }
     assert features["genres"].separator == "|"
-    assert "left out, as it predicts the label almost perfectly, and so may leak it" in project.path.read_text()
+    assert (
+        "left out, as it predicts the label almost perfectly (AUC 1.000), and so may leak it"
+        in project.path.read_text()
+    )
     assert check_pipeline(project.load())["warnings"] == []
 
 
@@ -76,3 +79,30 @@ def test_a_draft_of_an_untidy_export_passes_its_check(tmp_path):
     assert draft_pipeline(str(path), project.path, None, None)["features"] == ["visitorid"]
     assert all(hint in project.path.read_text() for hint in ('numbers and "?"', "source.time_format", "type: id, zch"))
     assert check_pipeline(project.load())["rows"] == 59
+
+
+def test_a_draft_follows_the_offset_leaves_out_a_strong_leak_and_hints_at_free_text(tmp_path, capsys):
+    rng = np.random.default_rng(1)
+    clicked = rng.integers(2, size=480)
+    project = Project(tmp_path)
+    project.path.unlink()
+    table = pa.table(
+        {
+            "ts": [f"{DAY1}T{row // 20:02}:00:00-05:00" for row in range(480)],
+            "query": rng.choice(["red shoes", "green tea pot", "jam"], 480),
+            "device": rng.choice(["phone", "tablet"], 480),
+            "dwell": rng.exponential(np.where(clicked, 60, 5)),
+            "clicked": clicked,
+        }
+    )
+    csv.write_csv(table, tmp_path / "log.csv")
+    result = draft_pipeline(str(tmp_path / "log.csv"), project.path, None, None)
+    assert (result["days"]["first"], result["days"]["last"], result["features"]) == (DAY1, DAY1, ["query", "device"])
+    printed = capsys.readouterr().err
+    assert "the times end in -05:00" in printed and "dwell is left out, as it predicts the label far better" in printed
+    hinted = [line.split(":")[0].strip() for line in project.path.read_text().splitlines() if 'separator: " "' in line]
+    assert hinted == ["query"]
+    checked = check_pipeline(project.load("features.dwell={type: raw}"))
+    assert checked["days"] == result["days"]
+    (warning,) = checked["warnings"]
+    assert warning.startswith("dwell alone predicts the label clicked far better than the other features")

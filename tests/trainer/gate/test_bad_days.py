@@ -178,6 +178,26 @@ def test_rollback_restores_the_alias_and_rewinds_training(start_schedule):
 
 
 @pytest.mark.slow
+def test_rollback_says_what_to_do_about_a_feature_that_the_restored_version_lacks(start_schedule, capsys):
+    project = start_schedule("sound")
+    added = "features.extra={type: raw, input: price}"
+    project.fg(added, rebuild=True)
+    project.train(added, end=DAY4, restart=True)
+    commands.promote(project.load(added), force=True)
+    capsys.readouterr()
+    commands.rollback(project.load(added))
+    assert "that version 1 was trained with: features.extra." in capsys.readouterr().err
+    for overrides in ([], [added, f"features.extra.since={DAY6}"]):  # training continues without a later feature
+        commands.rollback(project.load(*overrides), to=1)
+        assert "differs" not in capsys.readouterr().err
+
+    project.fg(rebuild=True)
+    project.train(end=DAY4)
+    printed = capsys.readouterr().err
+    assert "Continuing from checkpoint" in printed and "--rewind" not in printed
+
+
+@pytest.mark.slow
 def test_gc_expires_versions_but_keeps_aliased_ones_and_recent_champions(start_schedule):
     project = start_schedule("sound")
     for day in (DAY4, DAY5, DAY6):

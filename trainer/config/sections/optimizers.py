@@ -135,7 +135,10 @@ class DenseOptimizer(Section):
     schedule: Schedule | None = None
     """This optimizer's learning rate schedule. If unset, `train.schedule` applies."""
     groups: list[ParameterGroup] = Field([])
-    """Other settings for some parameters, such as `[{match: "*.bias", weight_decay: 0}]`."""
+    """Optimizer settings for the dense parameters whose names match a pattern.
+
+    For example, `[{match: "*.bias", weight_decay: 0}]`.
+    """
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:

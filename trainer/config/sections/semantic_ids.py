@@ -79,7 +79,7 @@ class VaeSpec(Section):
     balance: bool = False
     """For `straight_through`: whether to spread each batch evenly over the codes, by Sinkhorn scaling."""
     pairs: PairsFile | None = None
-    """Pairs of related items, which should get similar codes."""
+    """A file of pairs of related items."""
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:

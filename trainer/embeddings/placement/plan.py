@@ -104,12 +104,15 @@ def show_plan(plan: TablePlan, files_folder: str | None) -> None:
             table.add_row(name, sharding, where, decimal(sum(placement.bytes)))
         console.print(table)
 
-    processes = f"{plural(plan.machine.ranks, 'rank')} on {plan.machine.device}"
-    budget = f"of {decimal(plan.device_budget)} a rank"
+    processes = "1 process" if plan.machine.ranks == 1 else f"{plan.machine.ranks:,} processes (ranks)"
+    processes += f" on {plan.machine.device}"
+    budget = f"of the {decimal(plan.device_budget)} available"
     if plan.servers:
-        processes += f", and {plural(owner_count, 'server')}"
-        budget = f"of at least {decimal(plan.device_budget)} a server"
+        processes += f", and {plural(owner_count, 'parameter server')}"
+        budget = f"of at least {decimal(plan.device_budget)} available"
+    if owner_count > 1:
+        budget += f" to each {owner_noun}"
     if files_folder:
         budget = f"in sparse files in {files_folder}"
-    sizes = ", ".join(map(decimal, plan.bytes)) if owner_count <= 8 else f"up to {decimal(max(plan.bytes))}"
-    say(f"{processes}: tables and their optimizer's state take {sizes}, {budget}.")
+    sizes = " + ".join(map(decimal, plan.bytes)) if owner_count <= 8 else f"up to {decimal(max(plan.bytes))} each"
+    say(f"Training with {processes}. The embedding tables and their optimizer state take {sizes}, {budget}.")

@@ -1,5 +1,8 @@
 """`tokenize` with a tokenizer of a few words."""
 
+import pytest
+
+from recmill import RecmillError
 from tests.features.operators.computing import compute_feature
 from tests.support.simulated.market import WORDS
 
@@ -8,3 +11,8 @@ def test_tokenize_gives_the_first_max_length_tokens(feature_files):
     feature = {"type": "tokenize", "tokenizer": "tokenizer.json", "max_length": 3}
     texts = ["jam|rye|tea|oat", None, "", "fig"]
     assert compute_feature(feature, x=texts) == [[2, 0, 1], [], [], [WORDS.index("fig") + 1]]
+
+
+def test_without_a_tokenizer_the_error_says_what_one_is_and_the_alternative():
+    with pytest.raises(RecmillError, match='tokenizer.json.*type: id, separator: " "'):
+        compute_feature({"type": "tokenize"}, x=["jam"])

@@ -109,7 +109,10 @@ class CountedCollectives:
     def all_to_all_single(
         self, received: Tensor, sent: Tensor, receive_counts: list[int], send_counts: list[int], group: Any
     ) -> None:
-        self.sent_bytes.append(sent.nbytes - sent[: send_counts[self.backend.get_rank()]].nbytes)
+        # A mirrored rank's answers are made up. But the average rank sends as much in answers as it receives.
+        is_made_up = isinstance(self.backend, MirroredRanks) and len(set(send_counts)) == 1
+        rows, counts = (received, receive_counts) if is_made_up else (sent, send_counts)
+        self.sent_bytes.append(rows.nbytes - rows[: counts[self.backend.get_rank()]].nbytes)
         self.backend.all_to_all_single(received, sent, receive_counts, send_counts, group)
 
 

@@ -1,13 +1,15 @@
 """The contenders of the `ranks` stage: what one rank reads, and DLRM with ZCH on one rank and on several."""
 
+import logging
+import math
 import os
 import statistics
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import psutil
@@ -51,10 +53,17 @@ def read_as_each_rank(_: Path, pipeline: Path, rank_count: int, shuffle: bool) -
     return {"seconds": seconds, "MB read": megabytes, "requests": requests, "decoding s": decoding}
 
 
-def train_on_a_core_each(folder: Path, pipeline: Path, rank_count: int, batch_size: int) -> Figures:
-    """Trains on real ranks, each bound to one core. Ranks share cores if there are too few."""
+def train_on_a_core_each(
+    folder: Path, pipeline: Path, rank_count: int, batch_size: int, max_rows: float = math.inf, together: bool = True
+) -> Figures:
+    """Trains on real ranks, each bound to one core, and returns their mean figures. They share cores if need be.
+
+    Unless `together`, each trains a separate model on its share of the batch size. That shows what the cores would
+    give if ranks had nothing to exchange.
+    """
     cores = sorted(os.sched_getaffinity(0))
-    overrides = _overrides(folder, pipeline, batch_size)
+    jobs = 1 if together else rank_count
+    overrides = _overrides(folder, pipeline, batch_size // jobs)
 
     def train_rank(rendezvous: Rendezvous) -> Figures:
         os.sched_setaffinity(0, [cores[rendezvous.rank % len(cores)]])
@@ -62,10 +71,11 @@ def train_on_a_core_each(folder: Path, pipeline: Path, rank_count: int, batch_si
         collectives = CountedCollectives()
         with (
             patch("trainer.distributed.ranks.dist", collectives),
-            training_ranks(load_pipeline(pipeline, overrides), rendezvous) as ranks,
+            training_ranks(load_pipeline(pipeline, overrides), rendezvous if together else None) as ranks,
         ):
-            by_rank = ranks.all_gather(_measure_training(pipeline, overrides, ranks, collectives))
-        return {name: statistics.mean(figures[name] for figures in by_rank) for name in by_rank[0]}
+            by_rank = ranks.all_gather(_measure_training(pipeline, overrides, ranks, collectives, max_rows / jobs))
+        means = {name: statistics.mean(figures[name] for figures in by_rank) for name in by_rank[0]}
+        return means | {"seconds": means["seconds"] / jobs}
 
     return dict(run_local_ranks(rank_count, train_rank, CPU))
 
@@ -89,40 +99,59 @@ def _overrides(folder: Path, pipeline: Path, batch_size: int) -> list[str]:
 
 
 class _Measured(Exception):
-    """Ends a job once it has trained, before it saves and evaluates."""
+    """Ends a job once it has trained, before it saves and evaluates. Its argument is `_memory_figures`."""
 
 
-def _measure_training(pipeline: Path, overrides: list[str], ranks: Ranks, collectives: CountedCollectives) -> Figures:
+class _Step(NamedTuple):
+    cpu_began: float
+    cpu_ended: float
+    """Both by the training thread's CPU clock."""
+    ended: float
+
+
+def _measure_training(
+    pipeline: Path, overrides: list[str], ranks: Ranks, collectives: CountedCollectives, max_rows: float = math.inf
+) -> Figures:
+    """Trains on up to `max_rows`. Its `seconds` are for a million rows, at the pace after the first tenth."""
     console.quiet = True
+    logging.disable(logging.WARNING)
     plan = ranks.run_on_rank0(partial(plan_training, load_pipeline(pipeline, overrides), Days(), StartOptions(), None))
-    step_times: list[tuple[float, float]] = []
-    figures: Figures = {}
+    batch_size = plan.pipeline.train.batch_size
+    steps: list[_Step] = []
     real_step = TrainStep.step
 
     def timed_step(train_step: TrainStep, batch: Any) -> Any:
         began = time.thread_time()
         read_loss = real_step(train_step, batch)
-        step_times.append((began, time.thread_time()))
+        steps.append(_Step(began, time.thread_time(), time.perf_counter()))
+        if len(steps) * batch_size >= max_rows:
+            raise _Measured(_memory_figures(train_step))
         return read_loss
 
-    def measure(trainer: Trainer, *_: Any) -> None:
-        tables, steps = trainer.train_step.tables, trainer.train_step.steps
-        map_arrays = [array for name in tables.maps for array in (tables.owners[name], *tables[name].marks.values())]
-        id_counter = trainer.train_step.objective._id_counter  # type: ignore[attr-defined]
-        private = private_bytes([*map_arrays, id_counter._flags, id_counter._is_committed])
-        between_steps = [next_began - ended for (_, ended), (next_began, _) in pairwise(step_times)]
-        figures.update(
-            {
-                "seconds": trainer.logger.training_seconds,
-                "own ms": 1000 * statistics.median(between_steps or [0]),
-                "collectives": len(collectives.sent_bytes) / steps,
-                "MB sent": sum(collectives.sent_bytes) / steps / 1e6,
-                "private maps": private / sum(array.nbytes for array in map_arrays),
-                "private MB": sum(part.anonymous for part in psutil.Process().memory_maps()) / 1e6,
-            }
-        )
-        raise _Measured
+    def stop(trainer: Trainer, *_: Any) -> None:
+        raise _Measured(_memory_figures(trainer.train_step))
 
-    with patch.object(TrainStep, "step", timed_step), patch.object(Trainer, "save", measure), suppress(_Measured):
-        ModelFitter(plan, StartOptions(), ranks).fit()
-    return figures
+    figures: Figures = {}
+    try:
+        with patch.object(TrainStep, "step", timed_step), patch.object(Trainer, "save", stop):
+            ModelFitter(plan, StartOptions(), ranks).fit()
+    except _Measured as measured:
+        (figures,) = measured.args
+    pairs = list(pairwise(steps[len(steps) // 10 :]))
+    return figures | {
+        "seconds": statistics.mean(later.ended - step.ended for step, later in pairs) * 1e6 / batch_size,
+        "own ms": 1000 * statistics.median(later.cpu_began - step.cpu_ended for step, later in pairs),
+        "collectives": len(collectives.sent_bytes) / len(steps),
+        "MB sent": sum(collectives.sent_bytes) / len(steps) / 1e6,
+    }
+
+
+def _memory_figures(train_step: TrainStep) -> Figures:
+    tables = train_step.tables
+    map_arrays = [array for name in tables.maps for array in (tables.owners[name], *tables[name].marks.values())]
+    id_counter = train_step.objective._id_counter  # type: ignore[attr-defined]
+    private = private_bytes([*map_arrays, id_counter._flags, id_counter._is_committed])
+    return {
+        "private maps": private / sum(array.nbytes for array in map_arrays),
+        "private MB": sum(part.anonymous for part in psutil.Process().memory_maps()) / 1e6,
+    }

@@ -83,6 +83,15 @@ def share_of_one_rank(figure: str, rank_count: int) -> Aim:
     return Aim(f"{figure} by 1 of {rank_count}, against its share", times_its_share, 1.25)
 
 
+def faster_than_one_rank(contender: str) -> Aim:
+    """Returns the aim that two ranks train 1.5 times as fast as one."""
+
+    def speedup(results: dict[str, Figures]) -> float:
+        return results["1 rank"]["seconds"] / results[contender]["seconds"]
+
+    return Aim(f"speed of {contender}, against 1 rank", speedup, 1.5, at_least=True)
+
+
 def own_work_under_1_ms(contender: str) -> Aim:
     """Returns the aim that the training thread computes for under a millisecond between two steps."""
     return Aim(f"ms of the training thread's own work, {contender}", lambda results: results[contender]["own ms"], 1)
@@ -197,22 +206,25 @@ class Stages:
             yield Experiment(title, rows, contenders, aims, min_rounds=3, columns=("MB read", "requests", "decoding s"))
 
         training_columns = ("own ms", "collectives", "MB sent", "private maps", "private MB")
-        arguments = {"pipeline": pipeline, "batch_size": BATCH_SIZE}
+        arguments = {"pipeline": pipeline, "rank_count": 2, "batch_size": BATCH_SIZE, "max_rows": rows / 5}
+        variants: dict[str, dict[str, object]] = {
+            "1 rank": {"rank_count": 1},
+            "2 ranks": {},
+            "2 ranks, twice the batch": {"batch_size": 2 * BATCH_SIZE},
+            "2 separate jobs": {"together": False},
+        }
         contenders = [
-            Contender(_ranks_name(count), "ranks:train_on_a_core_each", arguments | {"rank_count": count}, warm_up)
-            for count in (1, 2)
+            Contender(name, "ranks:train_on_a_core_each", arguments | changes, warm_up)
+            for name, changes in variants.items()
         ]
         aims = [
-            Aim(
-                "speed of two ranks",
-                lambda results: results["1 rank"]["seconds"] / results["2 ranks"]["seconds"],
-                1.5,
-                at_least=True,
-            ),
-            own_work_under_1_ms("1 rank"),
+            *(faster_than_one_rank(name) for name in ("2 ranks", "2 ranks, twice the batch")),
+            *(own_work_under_1_ms(name) for name in ("1 rank", "2 ranks, twice the batch")),
             private_maps_at_most("2 ranks", 2),
         ]
-        yield Experiment("DLRM with ZCH, a core for each rank", rows, contenders, aims, columns=training_columns)
+        yield Experiment(
+            "DLRM with ZCH, a core for each rank", rows, contenders, aims, min_rounds=3, columns=training_columns
+        )
 
         real = {"pipeline": pipeline, "rank_count": 8, "batch_size": 8 * BATCH_SIZE}
         contenders = [Contender("8 real ranks", "ranks:train_on_a_core_each", real)]

@@ -42,6 +42,8 @@ def progress_bar() -> progress.Progress:
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
+        auto_refresh=console.is_terminal and not console.quiet,
+        refresh_per_second=2,  # drawing takes milliseconds
     )
 
 

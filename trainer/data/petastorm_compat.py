@@ -20,7 +20,7 @@ try:
     from petastorm import reader as _reader
     from petastorm.reader import Reader
     from petastorm.unischema import Unischema, UnischemaField
-    from petastorm.workers_pool.thread_pool import ThreadPool
+    from petastorm.workers_pool import thread_pool as _thread_pool
     from petastorm.workers_pool.ventilator import Ventilator
     from petastorm.workers_pool.worker_base import WorkerBase
 finally:
@@ -28,6 +28,18 @@ finally:
         del sys.modules[_module]
 
 __all__ = ["PlannedDataset", "Reader", "ThreadPool", "Ventilator", "WorkerBase"]
+
+# Idle workers would otherwise wake a thousand times a second, which takes several percent of a core from training.
+_thread_pool.IO_TIMEOUT_INTERVAL_S = 1
+
+
+class ThreadPool(_thread_pool.ThreadPool):
+    """On stopping, it gives each worker the item None, so that none sleeps out its timeout."""
+
+    def stop(self) -> None:
+        super().stop()
+        for _ in range(self.workers_count):
+            self.ventilate(None)
 
 
 @dataclass(frozen=True)

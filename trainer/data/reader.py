@@ -73,7 +73,9 @@ class _ArrowWorker(WorkerBase):
 
     new_results_queue_reader = _OrderedResults
 
-    def process(self, number: int) -> None:
+    def process(self, number: int | None) -> None:
+        if number is None:
+            return
         store, dataset = self.args[:2]
         try:
             result = dataset.row_groups[number].read(store, dataset.columns)

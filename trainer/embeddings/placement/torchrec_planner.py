@@ -110,9 +110,10 @@ def _constraints(name: str, rows: int, dim: int, settings: TrainSpec, machine: M
     requested = "table_wise" if ranks == 1 else table.sharding or settings.sharding
     cached = table.kernel == "uvm_cached"
     shardings = [requested]
-    if requested == "auto":
+    if requested == "auto" and _has_large_cpu_shares(settings, machine):
+        shardings = ["row_wise"]  # the ranks then answer equally many requests: see `exchanges_distinct_rows`
+    elif requested == "auto":
         shardings = list(WHOLE_ROW_SHARDINGS)
-    if requested == "auto" and not _has_large_cpu_shares(settings, machine):
         # The other optimizers look at a whole row. With only some of its columns they would train another model.
         if settings.sparse_optimizer.type in ("sgd", "adagrad", "adam"):
             shardings.append("column_wise")

@@ -33,14 +33,12 @@ from trainer.planning.start import StartOptions
 from trainer.step.train_step import TrainStep
 
 CPU = torch.device("cpu")
-SAMPLED_RANKS = 32
-"""Of more ranks, only this many are run to find the one that reads most."""
 
 
 def read_as_each_rank(_: Path, pipeline: Path, rank_count: int, shuffle: bool) -> Figures:
-    """Runs `recmill.read` as one rank after another. Each figure is that of the rank with the greatest."""
+    """Runs `recmill.read` as the first, the middle and the last rank. Each figure is the greatest of the three."""
     by_rank = []
-    for rank in range(0, rank_count, max(1, rank_count // SAMPLED_RANKS)):
+    for rank in sorted({0, rank_count // 2, rank_count - 1}):
         with counted_reading() as counts:
             began = time.perf_counter()
             settings: dict[str, Any] = {"shuffle": shuffle, "batch_size": max(BATCH_SIZE, 128 * rank_count)}

@@ -202,7 +202,7 @@ class Stages:
                 for count in READING_RANK_COUNTS
                 if count <= 32
             ]
-            title = f"The busiest rank's reading, {'shuffled' if shuffle else 'in date order'}"
+            title = f"One rank's reading, {'shuffled' if shuffle else 'in date order'}"
             yield Experiment(title, rows, contenders, aims, min_rounds=3, columns=("MB read", "requests", "decoding s"))
 
         training_columns = ("own ms", "collectives", "MB sent", "private maps", "private MB")

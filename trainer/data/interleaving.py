@@ -14,8 +14,8 @@ from features.columns.ragged import concat_ranges, lengths_to_offsets
 
 MAX_IMBALANCE = 1.25
 """In a short epoch, ranks divide a window's groups only if the busiest then has at most this times an equal share."""
-LONG_EPOCH_GROUPS_PER_RANK = 4
-"""With this many groups for each rank, reading costs enough that the groups are always divided."""
+SHORT_EPOCH_GROUPS = 12
+"""Up to this many groups cost every rank less to read than an uneven division would cost in training."""
 
 
 def interleaved_order(sizes: np.ndarray) -> np.ndarray:
@@ -77,7 +77,7 @@ def assign_groups(sizes_by_window: Sequence[np.ndarray], rank_count: int) -> lis
 
     Where that is uneven, the ranks that have had the fewest rows so far get the most.
     """
-    is_long_epoch = sum(map(len, sizes_by_window)) >= LONG_EPOCH_GROUPS_PER_RANK * rank_count
+    is_short_epoch = sum(map(len, sizes_by_window)) <= SHORT_EPOCH_GROUPS
     rows_so_far = np.zeros(rank_count, np.int64)
     assignments = []
     for sizes in sizes_by_window:
@@ -86,7 +86,7 @@ def assign_groups(sizes_by_window: Sequence[np.ndarray], rank_count: int) -> lis
         else:
             assignment = _ranks_to_groups(sizes, rank_count)
         starts, stops = assignment.rank_ranges(sizes)
-        if not is_long_epoch and (stops - starts).max() > MAX_IMBALANCE * sizes.sum() / rank_count:
+        if is_short_epoch and (stops - starts).max() > MAX_IMBALANCE * sizes.sum() / rank_count:
             assignment = GroupAssignment.one_team(len(sizes), rank_count)
         else:
             rows_so_far += stops - starts

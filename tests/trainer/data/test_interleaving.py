@@ -48,3 +48,19 @@ def test_ranks_share_a_short_epochs_groups_if_whole_groups_would_leave_some_idle
     assert [teams.groups_of(rank).tolist() for rank in range(2)] == [[0, 1, 2], [0, 1, 2]]
     (teams,) = assign_groups([np.array([100, 100])], 4)
     assert [teams.groups_of(rank).tolist() for rank in range(4)] == [[0], [0], [1], [1]]
+
+
+@pytest.mark.parametrize("rank_count", range(1, 33))
+def test_no_rank_reads_over_a_quarter_more_than_its_share_of_a_long_day(rank_count):
+    file_groups = [32_768] * 7 + [20_624]
+    windows = np.array_split(np.array(file_groups * 40), 10)
+    assignments = assign_groups(windows, rank_count)
+    for rank in range(rank_count):
+        rows = sum(sizes[teams.groups_of(rank)].sum() for sizes, teams in zip(windows, assignments, strict=True))
+        assert rows <= 1.25 * 40 * sum(file_groups) / rank_count
+
+
+@pytest.mark.parametrize("rank_count", [24, 256])
+def test_a_rank_reads_whole_groups_even_where_they_divide_unevenly(rank_count):
+    (teams,) = assign_groups([np.full(31, 100)], rank_count)
+    assert max(len(teams.groups_of(rank)) for rank in range(rank_count)) == -(-31 // rank_count)

@@ -1,5 +1,7 @@
 """A small site with the real mkdocs.yml: the root's files are in it, and a broken link fails the build."""
 
+import logging
+
 import pytest
 from mkdocs.commands.build import build
 from mkdocs.config import load_config
@@ -19,6 +21,15 @@ nav: [index.md, changelog.md, development/contributing.md]
     "CHANGELOG.md": "# Changelog\n\n## First",
     "CONTRIBUTING.md": "[`Key`](docs/index.md#trainbatch_size--more), [the settings](mkdocs.yml), `x[0](y)`",
 }
+
+
+@pytest.fixture(autouse=True)
+def enabled_logging():
+    """A strict build counts logged warnings, and a command that an earlier test ran may have switched logging off."""
+    disabled_level = logging.root.manager.disable
+    logging.disable(logging.NOTSET)
+    yield
+    logging.disable(disabled_level)
 
 
 def build_site(folder, additions=()):

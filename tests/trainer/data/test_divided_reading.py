@@ -62,8 +62,12 @@ def count_groups_read(patch, note):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("rank_count", [3, *(pytest.param(count, marks=pytest.mark.slow) for count in (8, 24, 32))])
-def test_a_rank_reads_its_share_of_the_one_rank_batches(many_groups, monkeypatch, rank_count, shuffle):
+@pytest.mark.parametrize(
+    ("rank_count", "most_over_share"),
+    # Of 24 ranks, some read 6 groups of the four full windows, and every rank reads one of the last window's three.
+    [(3, 1.25), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(8, 1.25), (24, 1.29), (32, 1.25)])],
+)
+def test_a_rank_reads_its_share_of_the_one_rank_batches(many_groups, monkeypatch, rank_count, most_over_share, shuffle):
     settings = {"end": DAY1, "shuffle": shuffle, "features": ["n"]}
     one_rank = row_ids(recmill.read(many_groups.path, **settings))
     assert list(map(len, one_rank)) == [200] * 13 + [11]
@@ -74,7 +78,7 @@ def test_a_rank_reads_its_share_of_the_one_rank_batches(many_groups, monkeypatch
     for rank in range(rank_count):
         reads.clear()
         batches_by_rank.append(list(recmill.read(many_groups.path, rank=rank, world_size=rank_count, **settings)))
-        assert 0 < len(reads) <= 1.25 * GROUPS_PER_DAY / rank_count
+        assert 0 < len(reads) <= most_over_share * GROUPS_PER_DAY / rank_count
     assert joined(batches_by_rank) == one_rank
     assert all(len({len(batch.labels) for batch in step}) == 1 for step in zip(*batches_by_rank, strict=True))
 

@@ -37,7 +37,7 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
     float_ids_file = project.write(f"events/{DAY2}/log.csv", "user,clicked\n101.0,1\n102.0,0\n,0\n")
     with pytest.raises(RecmillError, match='line 2: column user has .*"101.0".*source.normalize_ids'):
         project.fg()
-    with pytest.raises(RecmillError, match='column user: 2 of 3 values are spelt otherwise .*"101.0", line 2'):
+    with pytest.raises(RecmillError, match='column user: 2 of 3 values are spelt differently .*"101.0", line 2'):
         score_files(train_champion(), str(float_ids_file), str(project.folder / "scores.parquet"), FileLayout())
 
     project.configure(source=source | {"normalize_ids": ["user"]}).fg()

@@ -64,6 +64,7 @@ class Machine:
         namespaces = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "--pid", "--fork", "--mount-proc"]
         enter = ["sh", "-c", ENTER_MACHINE, "sh", self.name, self.folder, self.hidden]
         environment = os.environ | {"HOME": str(self.hidden), "TMPDIR": str(self.hidden)} | variables
+        environment.pop("GLOO_SOCKET_IFNAME", None)  # training on one rank in this process sets it to loopback
         with open(self.folder / "stdout", "w") as stdout, open(self.folder / "stderr", "w") as stderr:
             return subprocess.Popen([*namespaces, *enter, *command], env=environment, stdout=stdout, stderr=stderr)
 

@@ -83,6 +83,6 @@ class InterleavedWindow:
     def _of_all_ranks(self, values: list[Any]) -> dict[int, Any]:
         """Takes a value for each of this rank's groups. Returns by group those of all ranks that it can reach."""
         by_group = dict(zip(self.teams.groups_of(self.reader.rank).tolist(), values, strict=True))
-        for of_rank in self.reader.all_gather(by_group) if self.reader.all_gather else []:
-            by_group = by_group | of_rank
-        return by_group
+        if not self.reader.all_gather:
+            return by_group
+        return {group: value for of_rank in self.reader.all_gather(by_group) for group, value in of_rank.items()}
